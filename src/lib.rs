@@ -1,0 +1,1 @@
+//! Flash-attention forward for AMD Radeon GPUs.
