@@ -1,1 +1,29 @@
-//! Flash-attention forward for AMD Radeon GPUs.
+//! Flash-attention forward for AMD Radeon GPUs, with Hopper and CPU back ends behind one API.
+//!
+//! There are two levels. [`attention`] and [`Device::attention`] take `ndarray` views and return
+//! arrays. [`Device::plan`] and [`Plan::launch`] work on device memory and streams, the caller's
+//! own included, and neither allocate nor synchronise when they launch.
+
+mod args;
+mod backend;
+mod device;
+mod device_info;
+mod dtype;
+mod error;
+mod host;
+mod layout;
+mod operands;
+mod options;
+mod problem;
+mod tensor;
+
+pub use device::{Buffer, Device, DeviceArray, Event, Plan, Stream};
+pub use device_info::{DeviceId, DeviceInfo};
+pub use dtype::{DType, Element, Float};
+pub use error::{Error, Result};
+pub use host::{Attention, attention};
+pub use layout::Layout;
+pub use operands::{Inputs, Outputs};
+pub use options::{Options, Schedule};
+pub use tensor::{Tensor, TensorMut};
+pub use {half, ndarray};

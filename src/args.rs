@@ -1,0 +1,192 @@
+//! What a kernel is told. The build script includes this file and writes the C++ twin of each
+//! struct, with assertions on every offset, so it depends on nothing else in the crate.
+//!
+//! Addresses are 0 for an absent tensor. Strides are in bytes, and 0 on an axis with one index.
+
+/// The C++ spelling of a field's type, and for a struct its whole definition.
+#[cfg(build_script)]
+pub trait Cpp {
+    const NAME: &'static str;
+    /// The array bound that follows a field's name.
+    fn bound() -> String {
+        String::new()
+    }
+}
+
+macro_rules! shared_structs {
+    ($($(#[$doc:meta])* struct $name:ident { $($(#[$about:meta])* $field:ident: $type:ty,)* })*) => {
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy, Debug, Default, PartialEq)]
+            #[repr(C)]
+            pub struct $name {
+                $($(#[$about])* pub $field: $type,)*
+            }
+
+            #[cfg(build_script)]
+            impl Cpp for $name {
+                const NAME: &'static str = stringify!($name);
+            }
+        )*
+
+        /// The C++ definitions of all the structs.
+        #[cfg(build_script)]
+        pub fn cpp_structs() -> String {
+            let mut text = String::new();
+            $(
+                let name = stringify!($name);
+                text += &format!("struct {name} {{\n");
+                $(text += &format!(
+                    "  {} {}{};\n", <$type>::NAME, stringify!($field), <$type>::bound());)*
+                text += &format!("}};\nstatic_assert(sizeof({name}) == {});\n", size_of::<$name>());
+                $(text += &format!(
+                    "static_assert(__builtin_offsetof({name}, {}) == {});\n",
+                    stringify!($field), std::mem::offset_of!($name, $field));)*
+            )*
+            text
+        }
+    };
+}
+
+/// The longest sequence, and the most rows of a packed tensor. With [`FAR`], it keeps all
+/// arithmetic on positions within `i32`.
+pub const MAX_LENGTH: i32 = 1 << 29;
+
+/// A distance from a query's position that lies beyond every key.
+pub const FAR: i32 = 1 << 30;
+
+/// The most partial results that one launch merges.
+pub const MAX_MERGE_PARTS: usize = 32;
+
+/// Values of the `dtype` fields.
+pub const TYPE_F16: i32 = 0;
+pub const TYPE_BF16: i32 = 1;
+pub const TYPE_F32: i32 = 2;
+pub const TYPE_I32: i32 = 3;
+pub const TYPE_BOOL: i32 = 4;
+
+shared_structs! {
+    /// A tensor with a row per sequence, token and head. A packed one has no `batch` stride. In a
+    /// paged one `batch` steps pages, and `token` steps within a page.
+    struct Rows {
+        address: u64,
+        batch: i64,
+        token: i64,
+        head: i64,
+        /// Steps along the head size, or along the keys of a mask.
+        element: i64,
+    }
+
+    /// A vector or a matrix.
+    struct Table {
+        address: u64,
+        row: i64,
+        column: i64,
+    }
+
+    /// Where each sequence's queries and keys are. The tables live on the device and may hold
+    /// anything, so a kernel clamps what it reads from them to the sizes here.
+    struct Sequences {
+        kv_lens: Table,
+        cu_seqlens_q: Table,
+        cu_seqlens_k: Table,
+        block_table: Table,
+        batch: i32,
+        /// Queries per sequence, or in all when packed.
+        len_q: i32,
+        /// Keys stored per sequence (`max_pages * page_size` when paged), or in all when packed.
+        len_k: i32,
+        pages: i32,
+        page_size: i32,
+    }
+
+    /// Which keys a query sees, and how far it is from them. Let `base` be `i + Lk - Lq` for query
+    /// `i` if `bottom_right` is set, else `i`. It sees `base + lower <= j <= base + upper`, and its
+    /// distance from key `j` is `|base + offset - j| + excess`.
+    struct Band {
+        bottom_right: i32,
+        lower: i32,
+        upper: i32,
+        /// The query offset, clamped to `FAR`.
+        offset: i32,
+        /// What the clamp cut from the offset's magnitude.
+        excess: f32,
+    }
+
+    /// How a back end divides the work. It fills these in just before it launches.
+    struct Grid {
+        /// Scratch memory, aligned to `WORKSPACE_ALIGNMENT`.
+        workspace: u64,
+        /// The number of this launch's first workgroup, when a grid takes several launches.
+        first_workgroup: u64,
+        /// Query tiles per sequence, or in all when packed.
+        query_tiles: i32,
+        /// How many heads run together, so that their keys and values share the last-level cache.
+        heads_per_group: i32,
+        splits: i32,
+    }
+
+    /// One attention call.
+    struct AttentionArgs {
+        q: Rows,
+        k: Rows,
+        v: Rows,
+        out: Rows,
+        lse: Rows,
+        mask: Rows,
+        alibi_slopes: Table,
+        sinks: Table,
+        sequences: Sequences,
+        grid: Grid,
+        band: Band,
+        heads_q: i32,
+        heads_kv: i32,
+        head_dim: i32,
+        head_dim_v: i32,
+        scale: f32,
+        /// 0 for none.
+        softcap: f32,
+        dtype: i32,
+        mask_dtype: i32,
+        alibi_dtype: i32,
+        sinks_dtype: i32,
+    }
+
+    /// Attention over some of the keys.
+    struct Partial {
+        out: Rows,
+        lse: Rows,
+    }
+
+    /// Combines partial results into attention over all their keys. `merged.lse` may be absent.
+    /// A part whose lse is minus infinity has no effect, whatever its `out` holds.
+    struct MergeArgs {
+        parts: [Partial; MAX_MERGE_PARTS],
+        merged: Partial,
+        part_count: i32,
+        /// 1 for packed results, whose rows are all tokens.
+        batch: i32,
+        tokens: i32,
+        heads: i32,
+        head_dim: i32,
+        dtype: i32,
+    }
+
+    /// Copies new token `i` of each sequence to position `kv_lens[b] + i` of its cache, and then
+    /// adds the number of new tokens to `kv_lens[b]`. The new tokens take the place of the queries
+    /// in `sequences`. Tokens that would not fit are dropped.
+    struct AppendArgs {
+        new_k: Rows,
+        new_v: Rows,
+        k: Rows,
+        v: Rows,
+        sequences: Sequences,
+        heads: i32,
+        head_dim: i32,
+        head_dim_v: i32,
+        dtype: i32,
+    }
+}
+
+/// The alignment of [`Grid::workspace`] in bytes.
+pub const WORKSPACE_ALIGNMENT: usize = 256;

@@ -1,0 +1,138 @@
+//! The CPU as a device. Work runs when it is launched, so streams and events have little to do.
+
+use std::alloc::{self, Layout};
+use std::ptr;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use super::{Backend, Handle, Prepared};
+use crate::args::{AppendArgs, MergeArgs};
+use crate::problem::Problem;
+use crate::{DeviceId, DeviceInfo, Error, Result};
+
+/// The largest alignment at which zeroed pages come from the system untouched.
+const ALIGNMENT: usize = 16;
+
+/// An event is the nanoseconds since this instant.
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+struct Cpu {
+    info: DeviceInfo,
+}
+
+pub(crate) fn open() -> Arc<dyn Backend> {
+    static CPU: LazyLock<Arc<Cpu>> = LazyLock::new(|| Arc::new(Cpu { info: describe() }));
+    CPU.clone()
+}
+
+fn describe() -> DeviceInfo {
+    DeviceInfo {
+        id: DeviceId::Cpu,
+        name: "CPU".into(),
+        target: std::env::consts::ARCH.into(),
+        compute_units: std::thread::available_parallelism().map_or(1, |n| n.get() as u32),
+        clock_mhz: None,
+        memory_bytes: 0,
+        cache_bytes: None,
+        driver: String::new(),
+        compiler: "rustc".into(),
+        kernel_build: env!("CARGO_PKG_VERSION").into(),
+    }
+}
+
+fn pointer(address: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address as usize)
+}
+
+impl Backend for Cpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn free_memory(&self) -> Result<u64> {
+        Err(Error::unsupported(DeviceId::Cpu, "measuring free memory"))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        let no_memory = || Error::OutOfMemory {
+            device: DeviceId::Cpu,
+            bytes,
+        };
+        let layout = Layout::from_size_align(bytes, ALIGNMENT).map_err(|_| no_memory())?;
+        // SAFETY: the size is not zero, as the trait promises.
+        let memory = unsafe { alloc::alloc_zeroed(layout) };
+        if memory.is_null() {
+            Err(no_memory())
+        } else {
+            Ok(memory.expose_provenance() as u64)
+        }
+    }
+
+    unsafe fn free(&self, address: u64, bytes: usize) {
+        // SAFETY: `allocate` made this memory, with this layout.
+        unsafe {
+            alloc::dealloc(
+                pointer(address),
+                Layout::from_size_align_unchecked(bytes, ALIGNMENT),
+            )
+        }
+    }
+
+    unsafe fn upload(&self, _: Handle, address: u64, data: &[u8]) -> Result<()> {
+        // SAFETY: the caller owns `data.len()` bytes at `address`, which `data` cannot borrow.
+        unsafe { ptr::copy_nonoverlapping(data.as_ptr(), pointer(address), data.len()) };
+        Ok(())
+    }
+
+    unsafe fn download(&self, _: Handle, address: u64, data: &mut [u8]) -> Result<()> {
+        // SAFETY: as in `upload`.
+        unsafe { ptr::copy_nonoverlapping(pointer(address), data.as_mut_ptr(), data.len()) };
+        Ok(())
+    }
+
+    unsafe fn fill(&self, _: Handle, address: u64, bytes: usize, value: u8) -> Result<()> {
+        // SAFETY: the caller owns `bytes` bytes at `address`.
+        unsafe { pointer(address).write_bytes(value, bytes) };
+        Ok(())
+    }
+
+    fn create_stream(&self) -> Result<Handle> {
+        Ok(Handle(0))
+    }
+
+    unsafe fn destroy_stream(&self, _: Handle) {}
+
+    unsafe fn synchronize(&self, _: Handle) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn record_event(&self, _: Handle) -> Result<Handle> {
+        Ok(Handle(EPOCH.elapsed().as_nanos() as usize))
+    }
+
+    unsafe fn destroy_event(&self, _: Handle) {}
+
+    unsafe fn wait_event(&self, _: Handle, _: Handle) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn elapsed(&self, start: Handle, end: Handle) -> Result<Duration> {
+        Ok(Duration::from_nanos(end.0.saturating_sub(start.0) as u64))
+    }
+
+    fn kernels(&self, _: &Problem) -> Result<Vec<&'static str>> {
+        Err(Error::unsupported(DeviceId::Cpu, "attention yet"))
+    }
+
+    fn prepare(&self, _: &Problem, _: &'static str) -> Result<Box<dyn Prepared>> {
+        Err(Error::unsupported(DeviceId::Cpu, "attention yet"))
+    }
+
+    unsafe fn merge(&self, _: Handle, _: &MergeArgs) -> Result<()> {
+        Err(Error::unsupported(DeviceId::Cpu, "merging yet"))
+    }
+
+    unsafe fn append(&self, _: Handle, _: &AppendArgs) -> Result<()> {
+        Err(Error::unsupported(DeviceId::Cpu, "appending yet"))
+    }
+}

@@ -1,0 +1,101 @@
+//! The device level of the API: owned devices, memory, streams and plans.
+
+mod array;
+mod buffer;
+mod plan;
+mod stream;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use array::DeviceArray;
+pub(crate) use array::host_array;
+pub use buffer::Buffer;
+pub use plan::Plan;
+pub use stream::{Event, Stream};
+
+use crate::backend::{self, Backend};
+use crate::problem::Problem;
+use crate::{DeviceId, DeviceInfo, Inputs, Layout, Options, Result};
+
+/// An open device. Clones share it, and may be used from any thread.
+#[derive(Clone)]
+pub struct Device {
+    backend: Arc<dyn Backend>,
+}
+
+impl Device {
+    /// The CPU, which is always there.
+    pub fn cpu() -> Device {
+        Device {
+            backend: backend::cpu::open(),
+        }
+    }
+
+    /// Opens a device and loads its kernels.
+    ///
+    /// # Errors
+    /// If the back end, its runtime or the device is absent, or no kernels were built for it.
+    pub fn open(id: DeviceId) -> Result<Device> {
+        Ok(Device {
+            backend: backend::open(id)?,
+        })
+    }
+
+    /// Opens every device, GPUs first. A kind of GPU that is absent gives an error that says why.
+    pub fn all() -> Vec<Result<Device>> {
+        backend::gpus()
+            .chain([DeviceId::Cpu])
+            .map(Device::open)
+            .collect()
+    }
+
+    /// The first GPU that supports the call, or else the CPU, with a sentence that says why.
+    ///
+    /// # Errors
+    /// If the call is invalid, or not even the CPU supports it.
+    pub fn auto<T: AsRef<Layout>>(
+        inputs: &Inputs<T>,
+        options: &Options,
+    ) -> Result<(Device, String)> {
+        Problem::new(inputs, options)?;
+        let supporting = |device: Device| device.plan(inputs, options).map(|_| device);
+        let mut refusals = Vec::new();
+        for id in backend::gpus() {
+            match Device::open(id).and_then(supporting) {
+                Ok(device) => return Ok((device, "the first GPU that supports the call".into())),
+                Err(error) => refusals.push(error.to_string()),
+            }
+        }
+        let reason = format!("no GPU can run the call ({})", refusals.join("; "));
+        Ok((supporting(Device::cpu())?, reason))
+    }
+
+    /// The name that opens this device.
+    pub fn id(&self) -> DeviceId {
+        self.info().id
+    }
+
+    /// What the device is.
+    pub fn info(&self) -> &DeviceInfo {
+        self.backend.info()
+    }
+
+    /// How many bytes could be allocated now.
+    ///
+    /// # Errors
+    /// If the runtime fails.
+    pub fn free_memory(&self) -> Result<u64> {
+        self.backend.free_memory()
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.backend
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({}, {})", self.id(), self.info().name)
+    }
+}

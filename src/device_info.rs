@@ -1,0 +1,88 @@
+//! Names and descriptions of devices.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::Error;
+
+/// Names a device. It is written, and parsed, as `cpu`, `hip:N` or `cuda:N`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceId {
+    /// The host's processor and memory.
+    Cpu,
+    /// A Radeon, by the HIP runtime's number.
+    Hip(u32),
+    /// An NVIDIA GPU, by the CUDA driver's number.
+    Cuda(u32),
+}
+
+impl DeviceId {
+    /// Fails unless the argument `name`, which is on this device, is on `needed`.
+    pub(crate) fn expect(self, name: &str, needed: DeviceId) -> Result<(), Error> {
+        if self == needed {
+            return Ok(());
+        }
+        Err(Error::value(
+            name,
+            format!("on {self}"),
+            format!("this call needs it on {needed}"),
+        ))
+    }
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            DeviceId::Cpu => f.pad("cpu"),
+            DeviceId::Hip(number) => f.pad(&format!("hip:{number}")),
+            DeviceId::Cuda(number) => f.pad(&format!("cuda:{number}")),
+        }
+    }
+}
+
+impl FromStr for DeviceId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let id = match text.split_once(':') {
+            None if text == "cpu" => Some(DeviceId::Cpu),
+            Some(("hip", number)) => number.parse().ok().map(DeviceId::Hip),
+            Some(("cuda", number)) => number.parse().ok().map(DeviceId::Cuda),
+            _ => None,
+        };
+        id.ok_or_else(|| {
+            Error::value(
+                "device",
+                format!("{text:?}"),
+                "must be cpu, hip:N or cuda:N",
+            )
+        })
+    }
+}
+
+/// What a device is, and what built its kernels.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The name that opens it.
+    pub id: DeviceId,
+    /// The product's name.
+    pub name: String,
+    /// The instruction set that the kernels use, such as `gfx1201`.
+    pub target: String,
+    /// Compute units, streaming multiprocessors or hardware threads.
+    pub compute_units: u32,
+    /// The highest clock, where it is known.
+    pub clock_mhz: Option<u32>,
+    /// The size of its memory.
+    pub memory_bytes: u64,
+    /// The size of its last-level cache, where it is known.
+    pub cache_bytes: Option<u64>,
+    /// The version of its runtime and driver.
+    pub driver: String,
+    /// The compiler of its kernels.
+    pub compiler: String,
+    /// Changes whenever its kernels do.
+    pub kernel_build: String,
+}

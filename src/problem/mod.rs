@@ -1,0 +1,106 @@
+//! A call, validated once into the form that every back end consumes.
+
+mod bind;
+mod indices;
+mod shapes;
+
+pub(crate) use bind::{dtype_code, rows, table};
+pub(crate) use indices::check_indices;
+pub(crate) use shapes::{expect_dtype, expect_shape};
+
+use crate::args::{AttentionArgs, Band, FAR};
+use crate::layout::Axes;
+use crate::{DType, Error, Inputs, Layout, Options, Result, Schedule};
+
+/// A valid call without its addresses.
+#[derive(Clone, Debug)]
+pub(crate) struct Problem {
+    pub layouts: Inputs<Layout>,
+    /// All that a kernel needs but for addresses, the outputs' strides and the grid.
+    pub args: AttentionArgs,
+    pub splits: Option<u32>,
+    pub schedule: Option<Schedule>,
+}
+
+impl Problem {
+    pub fn new<T: AsRef<Layout>>(inputs: &Inputs<T>, options: &Options) -> Result<Self> {
+        let layouts = inputs.try_map(|_, tensor| Ok(tensor.as_ref().clone()))?;
+        let mut args = shapes::describe(&layouts)?;
+        args.band = band(options);
+        args.scale = options
+            .scale
+            .unwrap_or(f64::from(args.head_dim).sqrt().recip() as f32);
+        if !args.scale.is_finite() {
+            return Err(Error::value("scale", args.scale, "must be finite"));
+        }
+        if let Some(cap) = options.softcap {
+            if !(cap.is_normal() && cap > 0.0) {
+                let rule = "must be positive, finite and not subnormal; leave it out for no cap";
+                return Err(Error::value("softcap", format!("{cap:?}"), rule));
+            }
+            args.softcap = cap;
+        }
+        if options.splits == Some(0) {
+            return Err(Error::value("splits", 0, "must be at least 1"));
+        }
+        Ok(Problem {
+            layouts,
+            args,
+            splits: options.splits,
+            schedule: options.schedule,
+        })
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.layouts.q.dtype()
+    }
+
+    pub fn has_packed_queries(&self) -> bool {
+        self.layouts.cu_seqlens_q.is_some()
+    }
+
+    /// Whether there is nothing to write. Back ends never launch such a problem.
+    pub fn is_empty(&self) -> bool {
+        self.layouts.q.is_empty()
+    }
+
+    pub fn out_shape(&self) -> Axes<usize> {
+        let mut shape = Axes::from_slice(self.layouts.q.shape());
+        shape.pop();
+        shape.push(self.args.head_dim_v as usize);
+        shape
+    }
+
+    pub fn lse_shape(&self) -> Axes<usize> {
+        lse_shape(self.layouts.q.shape())
+    }
+}
+
+/// The shape of the lse that goes with a valid `q` or `out`: heads before tokens, no head size.
+pub(crate) fn lse_shape(rows_shape: &[usize]) -> Axes<usize> {
+    let rank = rows_shape.len() - 1;
+    let mut shape = Axes::from_slice(&rows_shape[..rank]);
+    shape.swap(rank - 2, rank - 1);
+    shape
+}
+
+/// Folds the causal flag, the windows and the offset into two diagonals. Clamping them to `FAR`
+/// changes no query's keys.
+fn band(options: &Options) -> Band {
+    let clamp = |distance: i128| distance.clamp((-FAR).into(), FAR.into()) as i32;
+    let offset = i128::from(options.query_offset.unwrap_or(0));
+    let right = if options.causal {
+        Some(0)
+    } else {
+        options.window_right
+    };
+    Band {
+        bottom_right: options.query_offset.is_none().into(),
+        lower: options
+            .window_left
+            .map_or(-FAR, |left| clamp(offset - i128::from(left))),
+        upper: right.map_or(FAR, |right| clamp(offset + i128::from(right))),
+        offset: clamp(offset),
+        excess: (offset - i128::from(clamp(offset))).abs() as f32,
+    }
+}

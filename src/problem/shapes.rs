@@ -1,0 +1,299 @@
+//! Checks that the tensors' types and shapes fit each other.
+
+use super::bind::stride_from_end;
+use super::{dtype_code, rows, table};
+use crate::args::{AttentionArgs, MAX_LENGTH, Rows, Sequences, Table};
+use crate::{DType, Error, Inputs, Layout, Result};
+
+/// The sizes, strides and types of a call whose tensors fit each other.
+pub(super) fn describe(inputs: &Inputs<Layout>) -> Result<AttentionArgs> {
+    check_combination(inputs)?;
+    check_types(inputs)?;
+    let [heads_q, heads_kv, head_dim, head_dim_v] = head_sizes(inputs)?;
+    let sequences = sequences(inputs)?;
+    for (name, vector) in [
+        ("alibi_slopes", &inputs.alibi_slopes),
+        ("sinks", &inputs.sinks),
+    ] {
+        if let Some(vector) = vector {
+            expect_shape(name, vector, &[heads_q as usize], "one per query head")?;
+        }
+    }
+    let scores = [sequences.batch, heads_q, sequences.len_q, sequences.len_k].map(|n| n as usize);
+    let mask = inputs
+        .mask
+        .as_ref()
+        .map(|mask| broadcast_mask(mask, scores))
+        .transpose()?;
+    let code = |layout: &Option<Layout>| layout.as_ref().map_or(0, |l| dtype_code(l.dtype()));
+    Ok(AttentionArgs {
+        q: rows(&inputs.q, 0),
+        k: rows(&inputs.k, 0),
+        v: rows(&inputs.v, 0),
+        mask: mask.unwrap_or_default(),
+        alibi_slopes: optional_table(&inputs.alibi_slopes),
+        sinks: optional_table(&inputs.sinks),
+        sequences,
+        heads_q,
+        heads_kv,
+        head_dim,
+        head_dim_v,
+        dtype: dtype_code(inputs.q.dtype()),
+        mask_dtype: code(&inputs.mask),
+        alibi_dtype: code(&inputs.alibi_slopes),
+        sinks_dtype: code(&inputs.sinks),
+        ..AttentionArgs::default()
+    })
+}
+
+pub(crate) fn expect_shape(
+    name: &'static str,
+    layout: &Layout,
+    shape: &[usize],
+    meaning: &str,
+) -> Result<()> {
+    if layout.shape() == shape {
+        return Ok(());
+    }
+    Err(Error::shape(
+        name,
+        layout.shape(),
+        format!("must be {shape:?}: {meaning}"),
+    ))
+}
+
+pub(crate) fn expect_dtype(name: &'static str, layout: &Layout, allowed: &[DType]) -> Result<()> {
+    if allowed.contains(&layout.dtype()) {
+        return Ok(());
+    }
+    let mut names: Vec<String> = allowed.iter().map(DType::to_string).collect();
+    names.dedup();
+    Err(Error::dtype(
+        name,
+        layout.dtype(),
+        format!("must be {}", names.join(" or ")),
+    ))
+}
+
+fn check_combination(inputs: &Inputs<Layout>) -> Result<()> {
+    let (paged, masked) = (inputs.block_table.is_some(), inputs.mask.is_some());
+    let (packed_q, packed_k) = (inputs.cu_seqlens_q.is_some(), inputs.cu_seqlens_k.is_some());
+    let conflicts = [
+        (
+            paged && inputs.kv_lens.is_none(),
+            "block_table",
+            "it needs kv_lens too",
+        ),
+        (
+            paged && packed_k,
+            "block_table",
+            "it cannot be combined with cu_seqlens_k",
+        ),
+        (
+            masked && paged,
+            "mask",
+            "it cannot be combined with block_table",
+        ),
+        (
+            masked && packed_q,
+            "mask",
+            "it cannot be combined with cu_seqlens_q",
+        ),
+        (
+            masked && packed_k,
+            "mask",
+            "it cannot be combined with cu_seqlens_k",
+        ),
+    ];
+    match conflicts.into_iter().find(|(found, ..)| *found) {
+        Some((_, name, rule)) => Err(Error::value(name, "given", rule)),
+        None => Ok(()),
+    }
+}
+
+fn check_types(inputs: &Inputs<Layout>) -> Result<()> {
+    let dtype = inputs.q.dtype();
+    for (name, layout) in inputs.slots() {
+        let Some(layout) = layout else { continue };
+        match name {
+            "q" => expect_dtype(name, layout, &[DType::F16, DType::Bf16, DType::F32])?,
+            "k" | "v" if layout.dtype() != dtype => {
+                return Err(Error::dtype(name, layout.dtype(), format!("q is {dtype}")));
+            }
+            "k" | "v" => {}
+            "mask" => expect_dtype(name, layout, &[DType::Bool, DType::F32, dtype])?,
+            "alibi_slopes" | "sinks" => expect_dtype(name, layout, &[DType::F32, dtype])?,
+            _ => expect_dtype(name, layout, &[DType::I32])?,
+        }
+    }
+    Ok(())
+}
+
+/// Returns `[Hq, Hkv, D, Dv]`.
+fn head_sizes(inputs: &Inputs<Layout>) -> Result<[i32; 4]> {
+    let Inputs { q, k, v, .. } = inputs;
+    let q_axes = row_axes(
+        inputs.cu_seqlens_q.is_some().then_some("cu_seqlens_q"),
+        false,
+    );
+    let k_axes = row_axes(
+        inputs.cu_seqlens_k.is_some().then_some("cu_seqlens_k"),
+        inputs.block_table.is_some(),
+    );
+    let [heads_q, head_dim] = heads_and_size("q", q, &q_axes)?;
+    let [heads_kv, head_dim_k] = heads_and_size("k", k, &k_axes)?;
+    let [_, head_dim_v] = heads_and_size("v", v, &k_axes)?;
+    if head_dim_k != head_dim {
+        let rule = format!("its head size {head_dim_k} must equal q's, {head_dim}");
+        return Err(Error::shape("k", k.shape(), rule));
+    }
+    let leading = ..k.shape().len() - 1;
+    if v.shape()[leading] != k.shape()[leading] {
+        let rule = format!("must match k's {:?} on every axis but the last", k.shape());
+        return Err(Error::shape("v", v.shape(), rule));
+    }
+    if heads_kv == 0 || heads_q % heads_kv != 0 {
+        let rule = format!("its {heads_kv} heads must divide q's {heads_q} heads");
+        return Err(Error::shape("k", k.shape(), rule));
+    }
+    Ok([heads_q, heads_kv, head_dim, head_dim_v])
+}
+
+/// The rank that `q`, or `k` and `v`, must have, and the axes in words.
+fn row_axes(packed_by: Option<&str>, paged: bool) -> (usize, String) {
+    match packed_by {
+        Some(offsets) => (
+            3,
+            format!("[tokens, heads, head size], since {offsets} is given"),
+        ),
+        None if paged => (4, "[pages, page size, heads, head size]".into()),
+        None => (4, "[batch, length, heads, head size]".into()),
+    }
+}
+
+fn heads_and_size(name: &'static str, layout: &Layout, axes: &(usize, String)) -> Result<[i32; 2]> {
+    let (shape, (rank, axes)) = (layout.shape(), axes);
+    if shape.len() != *rank {
+        return Err(Error::shape(
+            name,
+            shape,
+            format!("must have {rank} axes: {axes}"),
+        ));
+    }
+    if shape.iter().any(|&extent| extent > MAX_LENGTH as usize) {
+        return Err(Error::shape(
+            name,
+            shape,
+            format!("no axis may exceed {MAX_LENGTH}"),
+        ));
+    }
+    if shape[rank - 1] == 0 {
+        return Err(Error::shape(
+            name,
+            shape,
+            "its head size must be at least 1",
+        ));
+    }
+    Ok([shape[rank - 2] as i32, shape[rank - 1] as i32])
+}
+
+fn sequences(inputs: &Inputs<Layout>) -> Result<Sequences> {
+    let (q, k) = (inputs.q.shape(), inputs.k.shape());
+    let (batch, len_q) = match &inputs.cu_seqlens_q {
+        Some(offsets) => (packed_batch(offsets, q)?, q[0]),
+        None => (q[0], q[1]),
+    };
+    if let Some(lengths) = &inputs.kv_lens {
+        expect_shape("kv_lens", lengths, &[batch], "one per sequence")?;
+    }
+    let (mut pages, mut page_size) = (0, 0);
+    let len_k = if let Some(offsets) = &inputs.cu_seqlens_k {
+        expect_shape(
+            "cu_seqlens_k",
+            offsets,
+            &[batch + 1],
+            "one more than there are sequences",
+        )?;
+        k[0]
+    } else if let Some(block_table) = &inputs.block_table {
+        (pages, page_size) = (k[0], k[1]);
+        let capacity = paged_capacity(block_table, batch, k)?;
+        if pages == 0 { 0 } else { capacity }
+    } else if k[0] != batch {
+        return Err(Error::shape(
+            "k",
+            k,
+            format!("its batch {} must equal q's, {batch}", k[0]),
+        ));
+    } else {
+        k[1]
+    };
+    Ok(Sequences {
+        kv_lens: optional_table(&inputs.kv_lens),
+        cu_seqlens_q: optional_table(&inputs.cu_seqlens_q),
+        cu_seqlens_k: optional_table(&inputs.cu_seqlens_k),
+        block_table: optional_table(&inputs.block_table),
+        batch: batch as i32,
+        len_q: len_q as i32,
+        len_k: len_k as i32,
+        pages: pages as i32,
+        page_size: page_size as i32,
+    })
+}
+
+fn packed_batch(offsets: &Layout, q: &[usize]) -> Result<usize> {
+    match *offsets.shape() {
+        [1] if q[0] > 0 => Err(Error::shape(
+            "cu_seqlens_q",
+            &[1],
+            format!("q's {} rows need a sequence", q[0]),
+        )),
+        [count] if (1..=MAX_LENGTH as usize).contains(&count) => Ok(count - 1),
+        _ => Err(Error::shape(
+            "cu_seqlens_q",
+            offsets.shape(),
+            "must be [batch + 1]",
+        )),
+    }
+}
+
+fn paged_capacity(block_table: &Layout, batch: usize, k: &[usize]) -> Result<usize> {
+    if k[1] == 0 {
+        return Err(Error::shape("k", k, "its page size must be at least 1"));
+    }
+    let rule = match *block_table.shape() {
+        [sequences, max_pages] if sequences == batch => match max_pages.checked_mul(k[1]) {
+            Some(capacity) if capacity <= MAX_LENGTH as usize => return Ok(capacity),
+            _ => format!(
+                "with pages of {} a sequence could exceed {MAX_LENGTH} keys",
+                k[1]
+            ),
+        },
+        _ => format!("must be [{batch}, max_pages]: one row per sequence"),
+    };
+    Err(Error::shape("block_table", block_table.shape(), rule))
+}
+
+/// Aligns the mask's axes with the last ones of `scores`, as NumPy does.
+fn broadcast_mask(mask: &Layout, scores: [usize; 4]) -> Result<Rows> {
+    let shape = mask.shape();
+    let fits = |(&own, &full): (&usize, &usize)| own == 1 || own == full;
+    if shape.len() > 4 || !shape.iter().rev().zip(scores.iter().rev()).all(fits) {
+        let rule = format!("must broadcast to {scores:?}: [batch, query heads, queries, keys]");
+        return Err(Error::shape("mask", shape, rule));
+    }
+    let [batch, head, token, element] = [4, 3, 2, 1].map(|n| stride_from_end(mask, n));
+    Ok(Rows {
+        address: 0,
+        batch,
+        token,
+        head,
+        element,
+    })
+}
+
+fn optional_table(layout: &Option<Layout>) -> Table {
+    layout
+        .as_ref()
+        .map_or_else(Table::default, |layout| table(layout, 0))
+}
