@@ -1,0 +1,100 @@
+//! Builds test kernels with clang.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+
+use crate::fault::Error;
+use crate::object::CodeObject;
+use crate::target::Target;
+use crate::tools;
+
+/// A clang that can build for RDNA, with its `lld`.
+#[derive(Clone, Debug)]
+pub struct Compiler(PathBuf);
+
+impl Compiler {
+    /// The one that `RDNA_EMU_CLANG` names, or else the newest installed.
+    pub fn find() -> Result<Self, Error> {
+        tools::find("clang", "RDNA_EMU_CLANG").map(Self)
+    }
+
+    /// The clang at `path`.
+    pub fn at(path: impl Into<PathBuf>) -> Self {
+        Self(path.into())
+    }
+
+    /// Compiles HIP C++20 at `-O3`, with no ROCm headers or libraries. `flags` are added to the
+    /// command line. On failure, [`Error::Tool`] holds the diagnostics.
+    pub fn hip(&self, target: Target, source: &str, flags: &[&str]) -> Result<CodeObject, Error> {
+        let mut command = Command::new(&self.0);
+        command.args([
+            "-x",
+            "hip",
+            "-std=c++20",
+            "-O3",
+            "--cuda-device-only",
+            "--no-gpu-bundle-output",
+        ]);
+        command
+            .args([
+                "-nogpuinc",
+                "-nogpulib",
+                &format!("--offload-arch={target}"),
+            ])
+            .args(flags);
+        build(command, source)
+    }
+
+    /// Assembles a kernel named `test` from the instructions in `body`, and ends it.
+    ///
+    /// The kernel has 256 VGPRs and `lds_bytes` of LDS. It starts with the address of its
+    /// arguments, `pointers` 64-bit values, in `s[0:1]`, and the thread's id in `v0`.
+    pub fn assembly(
+        &self,
+        target: Target,
+        body: &str,
+        pointers: usize,
+        lds_bytes: u32,
+    ) -> Result<CodeObject, Error> {
+        let argument = |index| {
+            format!(
+                "{{.offset: {}, .size: 8, .value_kind: by_value}}",
+                8 * index
+            )
+        };
+        let source = include_str!("kernel_template.s")
+            .replace(
+                "$ARGUMENTS",
+                &(0..pointers).map(argument).collect::<Vec<_>>().join(", "),
+            )
+            .replace("$ARGUMENT_BYTES", &(8 * pointers).to_string())
+            .replace("$LDS_BYTES", &lds_bytes.to_string())
+            .replace("$BODY", body);
+        let mut command = Command::new(&self.0);
+        command.args([
+            "-x",
+            "assembler",
+            "--target=amdgcn-amd-amdhsa",
+            "-nogpulib",
+            &format!("-mcpu={target}"),
+        ]);
+        build(command, &source)
+    }
+}
+
+fn build(mut command: Command, source: &str) -> Result<CodeObject, Error> {
+    let input = tools::temporary_file(source.as_bytes())?;
+    let output = tools::temporary_file(&[])?;
+    tools::run(
+        command
+            .arg("-mcode-object-version=5")
+            .arg(input.path())
+            .arg("-o")
+            .arg(output.path()),
+    )?;
+    CodeObject::load(
+        &fs::read(output.path())
+            .map_err(|error| Error::Tool(format!("clang wrote no output: {error}")))?,
+    )
+}

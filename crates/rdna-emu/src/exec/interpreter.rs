@@ -1,0 +1,295 @@
+//! Runs one wave until it must, or may, give way to another.
+
+use super::alu::Scratch;
+use super::barrier::Barrier;
+use super::global::Port;
+use super::grid::Dispatch;
+use super::lds::{LocalMemory, Requester};
+use super::registers::Registers;
+use super::waits::Waits;
+use crate::counts::Counts;
+use crate::fault::{Checked, FaultKind, Violation};
+use crate::isa::instruction::{
+    Access, Alu, Class, CrossLane, Destination, Lds, Op, Operand, Part, Queue, Use, sgpr,
+};
+use crate::simd::{LANES, vectorized};
+
+/// How many different polls a spin loop may make and still be recognised.
+const REMEMBERED_POLLS: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    Ready,
+    AtBarrier,
+    /// It seems to be spinning, so others run first until the workgroup's epoch moves on from this.
+    Idle(u64),
+    /// As `Idle`, and proven to repeat itself until then.
+    Stuck(u64),
+    Exited,
+}
+
+pub(super) struct Wave {
+    pub index: usize,
+    /// An instruction index.
+    pub pc: usize,
+    pub state: State,
+    pub registers: Registers,
+    pub waits: Waits,
+    pub executed: u64,
+    /// Recent single-word LDS loads, as (epoch, pc, address), slotted by pc.
+    pub polls: [(u64, usize, u32); REMEMBERED_POLLS],
+    /// Fingerprints of its recent idle states, with their epochs.
+    pub idle_states: Vec<(u64, u64)>,
+}
+
+/// What the waves of a workgroup share.
+pub(super) struct Machine<'a> {
+    pub dispatch: &'a Dispatch<'a>,
+    pub lds: LocalMemory<'a>,
+    pub global: Port<'a>,
+    pub barrier: Barrier,
+    /// Moves on whenever something happens that could end a spin.
+    pub epoch: u64,
+    pub counts: Counts,
+    pub executed: [u64; Class::COUNT],
+    pub scratch: Scratch,
+}
+
+/// What follows an instruction.
+enum Next {
+    Step,
+    Jump(usize),
+    /// Step, and let the scheduler choose again.
+    Yield(State),
+}
+
+impl Machine<'_> {
+    /// Runs at most `budget` instructions, and says whether it used them all. After a fault, `pc`
+    /// is still at the instruction.
+    pub fn run(&mut self, wave: &mut Wave, budget: u64) -> Checked<bool> {
+        let program = self.dispatch.program;
+        let deleted = self.dispatch.deleted;
+        vectorized(
+            #[inline(always)]
+            || {
+                for _ in 0..budget {
+                    let instruction = &program.instructions[wave.pc];
+                    wave.waits.check(&instruction.touched, wave.pc, program)?;
+                    wave.executed += 1;
+                    self.executed[instruction.class as usize] += 1;
+                    match self.execute(&instruction.op, wave, deleted)? {
+                        Next::Step => wave.pc += 1,
+                        Next::Jump(target) => wave.pc = target,
+                        Next::Yield(state) => {
+                            wave.state = state;
+                            wave.pc += 1;
+                            return Ok(false);
+                        }
+                    }
+                }
+                Ok(true)
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn execute(&mut self, op: &Op, wave: &mut Wave, deleted: [Option<usize>; 2]) -> Checked<Next> {
+        let Dispatch {
+            program,
+            generation,
+            settings,
+            ..
+        } = *self.dispatch;
+        let registers = &mut wave.registers;
+        match op {
+            Op::Nop => {}
+            Op::Wait(_) | Op::Barrier { .. } if deleted.contains(&Some(wave.pc)) => {}
+            Op::Scalar(steps) => steps
+                .iter()
+                .try_for_each(|step| registers.scalar_alu(step))?,
+            Op::Vector(steps) => {
+                wave.waits.note_valu();
+                for step in steps {
+                    registers.vector_alu(step, registers.exec(), &mut self.scratch)?;
+                }
+            }
+            Op::Indexed {
+                copy,
+                indexes_source,
+            } => self.indexed_move(copy, *indexes_source, wave)?,
+            Op::CrossLane(op) => {
+                registers.cross_lane(op, &mut self.scratch)?;
+                if matches!(**op, CrossLane::Swizzle { .. } | CrossLane::Bpermute { .. }) {
+                    self.issue_lds(wave);
+                    self.counts.lds_cycles += 1;
+                }
+            }
+            Op::Wmma(wmma) => {
+                wave.waits.note_wmma(&mut self.counts);
+                registers.wmma(wmma, generation, settings.miscompute)?;
+            }
+            Op::Lds(op) => return self.access_lds(op, wave),
+            Op::Global(op) => {
+                self.global.access(op, registers, &mut self.counts)?;
+                self.epoch += u64::from(!matches!(op.access, Access::Load(_)));
+                if matches!(
+                    op.access,
+                    Access::Load(_)
+                        | Access::Atomic {
+                            result: Some(_),
+                            ..
+                        }
+                ) {
+                    wave.waits
+                        .issue(Queue::Global, wave.pc, program, &mut self.counts);
+                }
+            }
+            Op::ScalarLoad(load) => {
+                self.global.scalar_load(load, registers)?;
+                wave.waits
+                    .issue(Queue::Scalar, wave.pc, program, &mut self.counts);
+            }
+            Op::Invalidate => wave
+                .waits
+                .issue(Queue::Global, wave.pc, program, &mut self.counts),
+            Op::Wait(wait) => wave.waits.wait(*wait, program, &mut self.counts),
+            &Op::Barrier { signal, wait } => return self.reach_barrier(wave, signal, wait),
+            &Op::Branch { target, condition } => {
+                if condition.map_or(Ok(true), |condition| holds(registers, condition))? {
+                    return Ok(Next::Jump(target));
+                }
+            }
+            &Op::GetPc(register) => {
+                registers.define_pair(
+                    register,
+                    self.dispatch.entry + u64::from(program.details[wave.pc].offset) + 4,
+                );
+            }
+            &Op::SetPc(register) => {
+                return self.jump(registers.require_pair(register, "the jump")?);
+            }
+            &Op::FlushDenormals(flushes) => registers.flushes = flushes,
+            Op::End => {
+                // The hardware holds a wave until its memory operations are done.
+                self.barrier
+                    .exit(wave.index, &self.lds.races.release(wave.index, 0));
+                return Ok(Next::Yield(State::Exited));
+            }
+            Op::Fault(kind, cause) => return Err(Violation::new(*kind, cause.clone())),
+        }
+        Ok(Next::Step)
+    }
+
+    #[inline(always)]
+    fn issue_lds(&mut self, wave: &mut Wave) {
+        self.lds.races.issue(wave.index, wave.pc);
+        wave.waits
+            .issue(Queue::Lds, wave.pc, self.dispatch.program, &mut self.counts);
+    }
+
+    #[inline(always)]
+    fn access_lds(&mut self, op: &Lds, wave: &mut Wave) -> Checked<Next> {
+        self.issue_lds(wave);
+        let registers = &mut wave.registers;
+        let first_address =
+            registers.vector(op.address)[registers.exec().trailing_zeros() as usize % LANES];
+        let requester = Requester {
+            wave: wave.index,
+            registers,
+            in_flight: wave.waits.lds_in_flight(),
+        };
+        self.lds.access(op, requester, &mut self.counts)?;
+        match op.accesses[0].1 {
+            Access::Load(transfer) if transfer.bytes == 4 => {
+                let poll = (self.epoch, wave.pc, first_address);
+                if std::mem::replace(&mut wave.polls[wave.pc % REMEMBERED_POLLS], poll) == poll {
+                    return Ok(Next::Yield(State::Idle(self.epoch)));
+                }
+            }
+            Access::Load(_) => {}
+            Access::Store(_) => self.epoch += 1,
+            Access::Atomic { .. } => {
+                // A poller gets to see each step of a counter, and so the least ordering.
+                self.epoch += 1;
+                return Ok(Next::Yield(State::Ready));
+            }
+        }
+        Ok(Next::Step)
+    }
+
+    fn indexed_move(&mut self, copy: &Alu, indexes_source: bool, wave: &mut Wave) -> Checked<()> {
+        let mut copy = copy.clone();
+        let index = wave
+            .registers
+            .scalar(sgpr::M0)
+            .require("the register index")?;
+        let register = match (
+            indexes_source,
+            &mut copy.sources[0].operand,
+            &mut copy.destination,
+        ) {
+            (true, Operand::Vector(register), _) | (false, _, Destination::Vector(register, _)) => {
+                register
+            }
+            _ => unreachable!("the indexed operand is a VGPR"),
+        };
+        let (indexed, vgprs) = (
+            index.saturating_add((*register).into()),
+            self.dispatch.descriptor.vgprs,
+        );
+        if indexed >= vgprs.into() {
+            let cause = format!("M0 selects v{indexed}, beyond the kernel's {vgprs} VGPRs");
+            return Err(Violation::new(FaultKind::Undefined, cause));
+        }
+        *register = indexed as u16;
+        let used = Use {
+            register: *register,
+            part: Part::Whole,
+            loaded_by: None,
+        };
+        wave.waits.check_uses(&[used], self.dispatch.program)?;
+        wave.registers
+            .vector_alu(&copy, wave.registers.exec(), &mut self.scratch)
+    }
+
+    fn reach_barrier(&mut self, wave: &mut Wave, signal: bool, wait: bool) -> Checked<Next> {
+        self.epoch += 1;
+        if signal {
+            self.counts.barriers += 1;
+            self.counts.global_loads_in_flight_at_barriers += wave.waits.global_loads_in_flight();
+            self.barrier.signal(
+                wave.index,
+                &self
+                    .lds
+                    .races
+                    .release(wave.index, wave.waits.lds_in_flight()),
+            )?;
+        }
+        Ok(if wait {
+            Next::Yield(State::AtBarrier)
+        } else {
+            Next::Step
+        })
+    }
+
+    fn jump(&self, address: u64) -> Checked<Next> {
+        let target = self
+            .dispatch
+            .program
+            .index_at(address.wrapping_sub(self.dispatch.entry));
+        target.map(Next::Jump).ok_or_else(|| {
+            let cause = format!("{address:#x} is not an instruction of this kernel");
+            Violation::new(FaultKind::BadJump, cause)
+        })
+    }
+}
+
+#[inline(always)]
+fn holds(registers: &Registers, (register, nonzero): (u8, bool)) -> Checked<bool> {
+    let scalar = registers.scalar(register);
+    let surely_nonzero = scalar.value & !scalar.undefined != 0;
+    if !surely_nonzero {
+        scalar.require("the branch")?;
+    }
+    Ok(surely_nonzero == nonzero)
+}

@@ -1,0 +1,15 @@
+//! Runs decoded kernels, with every check on.
+
+mod alu;
+mod barrier;
+mod cross_lane;
+mod global;
+pub(crate) mod grid;
+mod interpreter;
+mod lds;
+mod registers;
+mod transfer;
+mod undefined;
+mod waits;
+mod wmma;
+mod workgroup;
