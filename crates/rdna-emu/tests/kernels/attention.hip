@@ -63,6 +63,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(kThreads, kThreads
   const int query = __builtin_amdgcn_workgroup_id_x() * 64 + thread / 32 * 16 + column;
 
   Fragment queries[kSteps];
+#pragma unroll
   for (int d = 0; d < kSteps; ++d) queries[d] = load_fragment(q + query * kHead + 16 * d, half);
   Accumulator output[kSteps] = {};
   float maximum = -__builtin_inff(), sum = 0;
@@ -75,8 +76,10 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(kThreads, kThreads
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 
+#pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
       Accumulator scores = {};
+#pragma unroll
       for (int d = 0; d < kSteps; ++d) {
         scores = WMMA(load_fragment(&stage.k[key + column][16 * d], half), queries[d], scores);
       }
@@ -88,6 +91,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(kThreads, kThreads
       sum *= rescale;
       for (int e = 0; e < 8; ++e) sum += scores[e] = __builtin_amdgcn_exp2f(scores[e] - next);
       const Fragment weights = to_fragment(scores, half);
+#pragma unroll
       for (int d = 0; d < kSteps; ++d) {
         const Fragment values = load_fragment(&stage.v_transposed[16 * d + column][key], half);
         output[d] = WMMA(values, weights, output[d] * rescale);
@@ -96,6 +100,7 @@ extern "C" __attribute__((global, amdgpu_flat_work_group_size(kThreads, kThreads
   }
 
   sum += other_half_wave(sum);
+#pragma unroll
   for (int d = 0; d < kSteps; ++d) {
     for (int e = 0; e < 8; ++e) {
       out[query * kHead + 16 * d + (kGfx12 ? 8 * half + e : 2 * e + half)] = output[d][e] / sum;
