@@ -4,6 +4,7 @@
 //! arrays. [`Device::plan`] and [`Plan::launch`] work on device memory and streams, the caller's
 //! own included, and neither allocate nor synchronise when they launch.
 
+pub mod accuracy;
 mod args;
 mod backend;
 mod device;
@@ -15,6 +16,7 @@ mod layout;
 mod operands;
 mod options;
 mod problem;
+pub mod reference;
 mod tensor;
 
 pub use device::{Buffer, Device, DeviceArray, Event, Plan, Stream};

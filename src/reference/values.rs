@@ -1,0 +1,74 @@
+//! Reads tensors of any type as `f64`.
+
+use half::{bf16, f16};
+use ndarray::{Array1, ArrayBase, ArrayView4, Axis, Data, Ix1, Ix4, IxDyn};
+
+use crate::tensor::BoolByte;
+use crate::{DType, Result, Tensor};
+
+/// A tensor in host memory, with leading axes added to make four.
+pub(crate) enum Values<'a> {
+    F16(ArrayView4<'a, f16>),
+    Bf16(ArrayView4<'a, bf16>),
+    F32(ArrayView4<'a, f32>),
+    I32(ArrayView4<'a, i32>),
+    Bool(ArrayView4<'a, BoolByte>),
+}
+
+impl<'a> Values<'a> {
+    /// The tensor has at most four axes.
+    pub fn new(name: &'static str, tensor: &Tensor<'a>) -> Result<Self> {
+        Ok(match tensor.layout().dtype() {
+            DType::F16 => Values::F16(four_axes(tensor.to_view(name)?)),
+            DType::Bf16 => Values::Bf16(four_axes(tensor.to_view(name)?)),
+            DType::F32 => Values::F32(four_axes(tensor.to_view(name)?)),
+            DType::I32 => Values::I32(four_axes(tensor.to_view(name)?)),
+            DType::Bool => Values::Bool(four_axes(tensor.to_view(name)?)),
+        })
+    }
+
+    pub fn shape(&self) -> [usize; 4] {
+        match self {
+            Values::F16(view) => view.dim(),
+            Values::Bf16(view) => view.dim(),
+            Values::F32(view) => view.dim(),
+            Values::I32(view) => view.dim(),
+            Values::Bool(view) => view.dim(),
+        }
+        .into()
+    }
+
+    /// The last axis at `index`. An axis with one entry serves every index, and true is 1.
+    pub fn row(&self, index: [usize; 3]) -> Array1<f64> {
+        match self {
+            Values::F16(view) => broadcast_lane(*view, index).mapv(f64::from),
+            Values::Bf16(view) => broadcast_lane(*view, index).mapv(f64::from),
+            Values::F32(view) => broadcast_lane(*view, index).mapv(f64::from),
+            Values::I32(view) => broadcast_lane(*view, index).mapv(f64::from),
+            Values::Bool(view) => broadcast_lane(*view, index).mapv(|b| f64::from(b.0 != 0)),
+        }
+    }
+}
+
+/// The last axis of an array of up to four, as [`Values::row`] finds it.
+pub(super) fn lane<S: Data>(array: ArrayBase<S, IxDyn>, index: [usize; 3]) -> ArrayBase<S, Ix1> {
+    broadcast_lane(four_axes(array), index)
+}
+
+fn four_axes<S: Data>(mut array: ArrayBase<S, IxDyn>) -> ArrayBase<S, Ix4> {
+    while array.ndim() < 4 {
+        array.insert_axis_inplace(Axis(0));
+    }
+    array.into_dimensionality().expect("at most four axes")
+}
+
+fn broadcast_lane<S: Data>(array: ArrayBase<S, Ix4>, index: [usize; 3]) -> ArrayBase<S, Ix1> {
+    let [a, b, c] = [0, 1, 2].map(|axis| match array.len_of(Axis(axis)) {
+        1 => 0,
+        _ => index[axis],
+    });
+    array
+        .index_axis_move(Axis(0), a)
+        .index_axis_move(Axis(0), b)
+        .index_axis_move(Axis(0), c)
+}
