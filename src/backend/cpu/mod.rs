@@ -1,5 +1,22 @@
 //! The CPU as a device. Work runs when it is launched, so streams and events have little to do.
 
+mod append;
+mod bias;
+mod block;
+mod decode;
+mod info;
+mod launch;
+mod merge;
+mod partial;
+mod paths;
+mod prefill;
+mod product;
+mod row;
+mod schedule;
+mod scratch;
+mod sequence;
+mod simd;
+
 use std::alloc::{self, Layout};
 use std::ptr;
 use std::sync::{Arc, LazyLock};
@@ -21,25 +38,15 @@ struct Cpu {
 }
 
 pub(crate) fn open() -> Arc<dyn Backend> {
-    static CPU: LazyLock<Arc<Cpu>> = LazyLock::new(|| Arc::new(Cpu { info: describe() }));
+    static CPU: LazyLock<Arc<Cpu>> = LazyLock::new(|| {
+        Arc::new(Cpu {
+            info: info::describe(),
+        })
+    });
     CPU.clone()
 }
 
-fn describe() -> DeviceInfo {
-    DeviceInfo {
-        id: DeviceId::Cpu,
-        name: "CPU".into(),
-        target: std::env::consts::ARCH.into(),
-        compute_units: std::thread::available_parallelism().map_or(1, |n| n.get() as u32),
-        clock_mhz: None,
-        memory_bytes: 0,
-        cache_bytes: None,
-        driver: String::new(),
-        compiler: "rustc".into(),
-        kernel_build: env!("CARGO_PKG_VERSION").into(),
-    }
-}
-
+#[inline(always)]
 fn pointer(address: u64) -> *mut u8 {
     ptr::with_exposed_provenance_mut(address as usize)
 }
@@ -50,7 +57,7 @@ impl Backend for Cpu {
     }
 
     fn free_memory(&self) -> Result<u64> {
-        Err(Error::unsupported(DeviceId::Cpu, "measuring free memory"))
+        Ok(info::free_memory())
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
@@ -120,19 +127,32 @@ impl Backend for Cpu {
         Ok(Duration::from_nanos(end.0.saturating_sub(start.0) as u64))
     }
 
-    fn kernels(&self, _: &Problem) -> Result<Vec<&'static str>> {
-        Err(Error::unsupported(DeviceId::Cpu, "attention yet"))
+    fn kernels(&self, problem: &Problem) -> Result<Vec<&'static str>> {
+        if let Some(schedule) = problem.schedule {
+            let feature = format!("schedule {schedule}, which is for Radeon kernels");
+            return Err(Error::unsupported(DeviceId::Cpu, feature));
+        }
+        let paths = paths::available().iter();
+        let eligible = paths.filter(|path| path.takes(problem.dtype()));
+        Ok(eligible.map(|path| path.name).collect())
     }
 
-    fn prepare(&self, _: &Problem, _: &'static str) -> Result<Box<dyn Prepared>> {
-        Err(Error::unsupported(DeviceId::Cpu, "attention yet"))
+    fn prepare(&self, problem: &Problem, kernel: &'static str) -> Result<Box<dyn Prepared>> {
+        let path = paths::available().iter().find(|path| path.name == kernel);
+        let path = path.expect("`kernels` named it");
+        let threads = self.info.compute_units as usize;
+        Ok(Box::new(launch::Launcher::new(problem, path, threads)?))
     }
 
-    unsafe fn merge(&self, _: Handle, _: &MergeArgs) -> Result<()> {
-        Err(Error::unsupported(DeviceId::Cpu, "merging yet"))
+    unsafe fn merge(&self, _: Handle, args: &MergeArgs) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { merge::merge(args) };
+        Ok(())
     }
 
-    unsafe fn append(&self, _: Handle, _: &AppendArgs) -> Result<()> {
-        Err(Error::unsupported(DeviceId::Cpu, "appending yet"))
+    unsafe fn append(&self, _: Handle, args: &AppendArgs) -> Result<()> {
+        // SAFETY: the caller vouches for the memory, and only a `KvCache` writes the tables.
+        unsafe { append::append(args) };
+        Ok(())
     }
 }

@@ -1,0 +1,221 @@
+//! A block of queries, and all that it reads and writes.
+
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use super::row::Row;
+use super::sequence::{Sequence, Tile};
+use crate::args::{AttentionArgs, TYPE_BOOL, TYPE_F32, Table};
+
+/// How the scale is shared out. Queries take its sign and any power of two below one, which is
+/// exact, keeps the order of the scores, and lets no dot product overflow before its score would.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Scaling {
+    pub query: f32,
+    /// Multiplies dot products before the softcap and the bias. It is 1 where there is nothing
+    /// but hiding to apply, and the softmax then works in the units of the dot products.
+    pub dot: f32,
+    /// From the softmax's units to true scores.
+    pub to_score: f32,
+    /// From the softmax's units to base-two logarithms.
+    pub to_log2: f32,
+}
+
+impl Scaling {
+    pub fn new(args: &AttentionArgs) -> Scaling {
+        let size = args.scale.abs();
+        let (query, rest) = if size.is_normal() {
+            let power = f32::from_bits(size.to_bits() & f32::INFINITY.to_bits()).min(1.0);
+            (power.copysign(args.scale), size / power)
+        } else if size == 0.0 {
+            (0.0, 1.0)
+        } else {
+            let power = f32::MIN_POSITIVE;
+            (power.copysign(args.scale), size / power)
+        };
+        let adds = args.mask.address != 0 && args.mask_dtype != TYPE_BOOL;
+        let modified = adds || args.softcap != 0.0 || args.alibi_slopes.address != 0;
+        let (dot, to_score) = if modified || !(rest * LOG2_E).is_finite() {
+            (rest, 1.0)
+        } else {
+            (1.0, rest)
+        };
+        Scaling {
+            query,
+            dot,
+            to_score,
+            to_log2: to_score * LOG2_E,
+        }
+    }
+}
+
+/// One query of a sequence.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Query {
+    pub token: usize,
+    pub head: usize,
+}
+
+/// Some rows of some K/V heads of a sequence. A K/V head's rows are all the queries that read it,
+/// in the order of their tokens, so that grouped heads share each tile of K and V.
+#[derive(Clone, Debug)]
+pub(super) struct Block<'a> {
+    args: &'a AttentionArgs,
+    pub scaling: Scaling,
+    pub sequence: Sequence<'a>,
+    pub kv_heads: Range<usize>,
+    pub rows: Range<usize>,
+    group: usize,
+}
+
+impl<'a> Block<'a> {
+    /// # Safety
+    /// `args` is a valid call whose tensors outlive the block, and `sequence` is one of its own.
+    pub unsafe fn new(
+        args: &'a AttentionArgs,
+        sequence: Sequence<'a>,
+        kv_heads: Range<usize>,
+        rows: Range<usize>,
+    ) -> Self {
+        Block {
+            args,
+            scaling: Scaling::new(args),
+            sequence,
+            kv_heads,
+            rows,
+            group: (args.heads_q / args.heads_kv) as usize,
+        }
+    }
+
+    #[inline(always)]
+    pub fn args(&self) -> &'a AttentionArgs {
+        self.args
+    }
+
+    pub fn query_count(&self) -> usize {
+        self.kv_heads.len() * self.rows.len()
+    }
+
+    #[inline(always)]
+    pub fn query(&self, kv_head: usize, row: usize) -> Query {
+        Query {
+            token: row / self.group,
+            head: kv_head * self.group + row % self.group,
+        }
+    }
+
+    /// The queries head by head, which is the order of their results.
+    pub fn queries(&self) -> impl Iterator<Item = Query> {
+        let of_head = move |kv_head| self.rows.clone().map(move |row| self.query(kv_head, row));
+        self.kv_heads.clone().flat_map(of_head)
+    }
+
+    /// The key on the diagonal of a token, before any explicit offset.
+    #[inline(always)]
+    pub fn diagonal(&self, token: usize) -> i64 {
+        let shift = self.sequence.keys as i64 - self.sequence.queries as i64;
+        token as i64 + shift * i64::from(self.args.band.bottom_right)
+    }
+
+    /// The keys among `keys` from the start of one token's band to the end of another's.
+    #[inline(always)]
+    pub fn band(&self, [from, to]: [usize; 2], keys: &Range<usize>) -> Range<usize> {
+        let band = &self.args.band;
+        let end = self.diagonal(to) + i64::from(band.upper) + 1;
+        let end = end.clamp(keys.start as i64, keys.end as i64);
+        let start = (self.diagonal(from) + i64::from(band.lower)).clamp(keys.start as i64, end);
+        start as usize..end as usize
+    }
+
+    /// The keys among `keys` that are in the band of any of `rows`.
+    pub fn seen_by_any(&self, rows: &Range<usize>, keys: &Range<usize>) -> Range<usize> {
+        self.band([rows.start / self.group, (rows.end - 1) / self.group], keys)
+    }
+
+    /// The keys among `keys` that are in the band of all of `rows`.
+    pub fn seen_by_all(&self, rows: &Range<usize>, keys: &Range<usize>) -> Range<usize> {
+        self.band([(rows.end - 1) / self.group, rows.start / self.group], keys)
+    }
+
+    /// The keys in the band of any query of the whole sequence.
+    pub fn seen_by_sequence(&self) -> Range<usize> {
+        self.band([0, self.sequence.queries - 1], &(0..self.sequence.keys))
+    }
+
+    pub fn k(&self, keys: Range<usize>) -> Tile {
+        let (args, shape) = (self.args, [self.args.heads_kv, self.args.head_dim]);
+        // SAFETY: this is the call's K, with its shape and type.
+        unsafe { Tile::new(&self.sequence, keys, &args.k, shape, args.dtype) }
+    }
+
+    pub fn v(&self, keys: Range<usize>) -> Tile {
+        let (args, shape) = (self.args, [self.args.heads_kv, self.args.head_dim_v]);
+        // SAFETY: this is the call's V, with its shape and type.
+        unsafe { Tile::new(&self.sequence, keys, &args.v, shape, args.dtype) }
+    }
+
+    #[inline(always)]
+    pub fn q(&self, query: Query) -> Row {
+        let args = self.args;
+        // SAFETY: this is the call's Q, with its head size and type.
+        unsafe { self.row(&args.q, query, args.head_dim, args.dtype) }
+    }
+
+    #[inline(always)]
+    pub fn out(&self, query: Query) -> Row {
+        let args = self.args;
+        // SAFETY: this is the call's output, with its head size and type.
+        unsafe { self.row(&args.out, query, args.head_dim_v, args.dtype) }
+    }
+
+    /// A row of one element.
+    #[inline(always)]
+    pub fn lse(&self, query: Query) -> Option<Row> {
+        let lse = &self.args.lse;
+        // SAFETY: the call's lse has an `f32` for each query.
+        (lse.address != 0).then(|| unsafe { self.row(lse, query, 1, TYPE_F32) })
+    }
+
+    #[inline(always)]
+    pub fn mask(&self, query: Query) -> Option<Row> {
+        let args = self.args;
+        let (stored, dtype) = (args.sequences.len_k, args.mask_dtype);
+        // SAFETY: the call's mask broadcasts to an element for each query and stored key.
+        (args.mask.address != 0).then(|| unsafe { self.row(&args.mask, query, stored, dtype) })
+    }
+
+    #[inline(always)]
+    pub fn alibi_slope(&self, query: Query) -> Option<f32> {
+        // SAFETY: these are the call's slopes, with their type.
+        unsafe { self.per_head(&self.args.alibi_slopes, self.args.alibi_dtype, query) }
+    }
+
+    #[inline(always)]
+    pub fn sink(&self, query: Query) -> Option<f32> {
+        // SAFETY: these are the call's sinks, with their type.
+        unsafe { self.per_head(&self.args.sinks, self.args.sinks_dtype, query) }
+    }
+
+    /// # Safety
+    /// `rows` has `len` elements of `dtype` for each query of the call.
+    #[inline(always)]
+    unsafe fn row(&self, rows: &crate::args::Rows, query: Query, len: i32, dtype: i32) -> Row {
+        assert!(query.head < self.args.heads_q as usize);
+        let address = self.sequence.query_address(rows, query.token, query.head);
+        // SAFETY: the token and the head have been checked, and the caller vouches for the rest.
+        unsafe { Row::new(address, rows.element, len as usize, dtype) }
+    }
+
+    /// # Safety
+    /// `table` is absent, or has an element of `dtype` for each query head.
+    #[inline(always)]
+    unsafe fn per_head(&self, table: &Table, dtype: i32, query: Query) -> Option<f32> {
+        if table.address == 0 {
+            return None;
+        }
+        // SAFETY: the caller vouches for the table.
+        let heads =
+            unsafe { Row::new(table.address, table.row, self.args.heads_q as usize, dtype) };
+        Some(heads.get(query.head))
+    }
+}

@@ -1,0 +1,229 @@
+//! Rows of the caller's tensors, and their conversion to and from `f32`.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use super::pointer;
+use super::simd::Simd;
+use crate::args::{Rows, TYPE_BF16, TYPE_BOOL, TYPE_F16, TYPE_F32};
+
+/// Evaluates an expression with `$name` as a constant that equals the float type `$dtype`.
+macro_rules! with_float_type {
+    ($dtype:expr, $name:ident => $work:expr) => {
+        match $dtype {
+            $crate::args::TYPE_F16 => {
+                const $name: i32 = $crate::args::TYPE_F16;
+                $work
+            }
+            $crate::args::TYPE_BF16 => {
+                const $name: i32 = $crate::args::TYPE_BF16;
+                $work
+            }
+            _ => {
+                const $name: i32 = $crate::args::TYPE_F32;
+                $work
+            }
+        }
+    };
+}
+pub(super) use with_float_type;
+
+pub(super) const fn element_size(dtype: i32) -> usize {
+    match dtype {
+        TYPE_BOOL => 1,
+        TYPE_F16 | TYPE_BF16 => 2,
+        _ => 4,
+    }
+}
+
+/// The address of a row. Strides may be negative.
+pub(super) fn row_address(rows: &Rows, [batch, token, head]: [usize; 3]) -> u64 {
+    let offset = batch as i64 * rows.batch + token as i64 * rows.token + head as i64 * rows.head;
+    rows.address.wrapping_add_signed(offset)
+}
+
+/// A vector of the elements from `start` on.
+///
+/// # Safety
+/// `first` points to contiguous elements of type `TYPE` that include those.
+#[inline(always)]
+pub(super) unsafe fn load<S: Simd, const TYPE: i32>(
+    simd: S,
+    first: *const u8,
+    start: usize,
+) -> S::Vector {
+    // SAFETY: the caller vouches for the elements.
+    unsafe {
+        match TYPE {
+            TYPE_F16 => simd.load_f16(first.cast::<u16>().add(start)),
+            TYPE_BF16 => simd.load_bf16(first.cast::<u16>().add(start)),
+            _ => simd.load_f32(first.cast::<f32>().add(start)),
+        }
+    }
+}
+
+/// Evenly spaced floats or booleans that can be read.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Row {
+    first: *mut u8,
+    /// In bytes.
+    step: isize,
+    len: usize,
+    dtype: i32,
+}
+
+impl Row {
+    /// # Safety
+    /// The elements are aligned and readable, and no other thread writes them, while the row is
+    /// in use.
+    #[inline(always)]
+    pub unsafe fn new(address: u64, step: i64, len: usize, dtype: i32) -> Row {
+        Row {
+            first: pointer(address),
+            step: step as isize,
+            len,
+            dtype,
+        }
+    }
+
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub fn slice(self, range: Range<usize>) -> Row {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Row {
+            first: self.element(range.start),
+            len: range.len(),
+            ..self
+        }
+    }
+
+    /// The first element, if there are no gaps.
+    #[inline(always)]
+    pub fn contiguous(self) -> Option<*mut u8> {
+        (self.step == element_size(self.dtype) as isize).then_some(self.first)
+    }
+
+    #[inline(always)]
+    fn element(self, index: usize) -> *mut u8 {
+        self.first.wrapping_offset(index as isize * self.step)
+    }
+
+    /// A boolean is zero if it is false.
+    #[inline(always)]
+    pub fn get(self, index: usize) -> f32 {
+        assert!(index < self.len);
+        let element = self.element(index);
+        // SAFETY: the element is in the row, and has this type.
+        unsafe {
+            match self.dtype {
+                TYPE_F16 => element.cast::<f16>().read().to_f32(),
+                TYPE_BF16 => f32::from_bits(u32::from(element.cast::<u16>().read()) << 16),
+                TYPE_BOOL => element.read().into(),
+                _ => element.cast::<f32>().read(),
+            }
+        }
+    }
+
+    /// Fills `to` with the elements times `factor`, as [`get`](Self::get) gives them, then zeros.
+    #[inline(always)]
+    pub fn read<S: Simd>(self, simd: S, factor: f32, to: &mut [f32]) {
+        let (to, padding) = to.split_at_mut(self.len);
+        if !padding.is_empty() {
+            padding.fill(0.0);
+        }
+        if self.contiguous().is_none() || self.len < S::LANES {
+            return self.gather(factor, to);
+        }
+        if self.dtype == TYPE_BOOL {
+            // SAFETY: the row is this many contiguous bytes.
+            let flags = unsafe { std::slice::from_raw_parts(self.first, self.len) };
+            for (to, &flag) in to.iter_mut().zip(flags) {
+                *to = f32::from(flag) * factor;
+            }
+            return;
+        }
+        with_float_type!(self.dtype, TYPE => for start in vector_starts::<S>(self.len) {
+            // SAFETY: the row and `to` are contiguous, and both hold the vector at `start`.
+            unsafe {
+                let vector = load::<S, TYPE>(simd, self.first, start);
+                simd.store_f32(to.as_mut_ptr().add(start), simd.mul(vector, simd.splat(factor)));
+            }
+        })
+    }
+
+    #[inline(never)]
+    fn gather(self, factor: f32, to: &mut [f32]) {
+        for (index, to) in to.iter_mut().enumerate() {
+            *to = self.get(index) * factor;
+        }
+    }
+
+    /// Rounds the first values of `from`, times `factor`, into a row of floats.
+    ///
+    /// # Safety
+    /// The row may be written, and no other thread uses it.
+    #[inline(always)]
+    pub unsafe fn write<S: Simd>(self, simd: S, factor: f32, from: &[f32]) {
+        let from = &from[..self.len];
+        if self.contiguous().is_none() || self.len < S::LANES {
+            for (index, value) in from.iter().enumerate() {
+                // SAFETY: the caller lets us write the row.
+                unsafe { self.set(index, value * factor) };
+            }
+            return;
+        }
+        for start in vector_starts::<S>(self.len) {
+            let vector = simd.mul(simd.load(&from[start..]), simd.splat(factor));
+            // SAFETY: the row is contiguous, holds the vector at `start`, and may be written.
+            unsafe {
+                match self.dtype {
+                    TYPE_F16 => simd.store_f16(self.first.cast::<u16>().add(start), vector),
+                    TYPE_BF16 => simd.store_bf16(self.first.cast::<u16>().add(start), vector),
+                    _ => simd.store_f32(self.first.cast::<f32>().add(start), vector),
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`write`](Self::write).
+    pub unsafe fn set(self, index: usize, value: f32) {
+        assert!(index < self.len);
+        let element = self.element(index);
+        // SAFETY: the element is in the row, has this type, and may be written.
+        unsafe {
+            match self.dtype {
+                TYPE_F16 => element.cast::<f16>().write(f16::from_f32(value)),
+                TYPE_BF16 => element.cast::<bf16>().write(bf16::from_f32(value)),
+                TYPE_F32 => element.cast::<f32>().write(value),
+                _ => unreachable!("only floats are written"),
+            }
+        }
+    }
+
+    /// Copies a row of the same type and length, bit for bit.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write), and the rows do not overlap.
+    pub unsafe fn copy_from(self, from: Row) {
+        assert!(self.len == from.len && self.dtype == from.dtype);
+        let contiguous = self.contiguous().and(from.contiguous()).is_some();
+        let run = if contiguous { self.len } else { 1 };
+        for index in (0..self.len).step_by(run) {
+            let bytes = run * element_size(self.dtype);
+            // SAFETY: both rows hold `run` contiguous elements at `index`.
+            unsafe { (self.element(index)).copy_from_nonoverlapping(from.element(index), bytes) };
+        }
+    }
+}
+
+/// Covers `len >= S::LANES` elements with vectors, of which the last may overlap the one before.
+#[inline(always)]
+fn vector_starts<S: Simd>(len: usize) -> impl Iterator<Item = usize> {
+    (0..len.div_ceil(S::LANES)).map(move |vector| (vector * S::LANES).min(len - S::LANES))
+}
