@@ -1,0 +1,328 @@
+//! Describes a call in a few numbers, and fills it with random data.
+
+use fastrand::Rng;
+use waveattn::DType;
+
+use super::{Array, Case, Placement, Settings, Strides};
+
+/// Calls with more [`Recipe::work`] than this are checked on sampled rows.
+const MOST_WORK_CHECKED_WHOLE: f64 = 5e8;
+
+/// Numbers that no table slot could rightly hold.
+pub const WILD: [i32; 6] = [i32::MAX, i32::MIN, -1, 1 << 30, -(1 << 20), 70_000];
+
+#[derive(Clone, Debug)]
+pub struct Recipe {
+    pub dtype: DType,
+    pub heads_q: usize,
+    pub heads_kv: usize,
+    pub head_dim: usize,
+    pub head_dim_v: usize,
+    /// Each sequence's queries and keys. A side that is dense has one length throughout.
+    pub lengths: Vec<(usize, usize)>,
+    pub packed_q: bool,
+    pub keys: Keys,
+    pub settings: Settings,
+    pub mask: Option<Mask>,
+    /// The type of the ALiBi slopes.
+    pub alibi: Option<DType>,
+    /// The type of the sinks.
+    pub sinks: Option<DType>,
+    pub scores: Scores,
+    pub strides: Strides,
+    /// Whether some of `q`, `k` and `v` repeat along the batch or the heads with a stride of zero.
+    pub broadcast: bool,
+    pub v_in_k: bool,
+}
+
+/// How keys and values are stored. Whatever is not a valid key is NaN.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Keys {
+    Dense,
+    /// With `kv_lens`, and room for this many more than the longest.
+    Padded(usize),
+    /// With this many unused rows after each sequence, and `kv_lens` if there are any.
+    Packed(usize),
+    /// In shuffled pages of this size.
+    Paged(usize),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Mask {
+    pub dtype: DType,
+    /// Which of batch, heads, queries and keys it varies along.
+    pub axes: [bool; 4],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scores {
+    /// A standard deviation of 1.
+    Flat,
+    /// A standard deviation of 3, so that a few keys carry each row.
+    Peaked,
+    /// A steady climb by this much along the keys, so that the running maximum keeps moving.
+    Rising(f64),
+    /// The last key is far above the rest, so that all before it is rescaled at the end.
+    LateSpike,
+}
+
+impl Recipe {
+    /// One dense sequence with one head.
+    pub fn new(dtype: DType, head_dim: usize, len_q: usize, len_k: usize) -> Self {
+        Recipe {
+            dtype,
+            heads_q: 1,
+            heads_kv: 1,
+            head_dim,
+            head_dim_v: head_dim,
+            lengths: vec![(len_q, len_k)],
+            packed_q: false,
+            keys: Keys::Dense,
+            settings: Settings::default(),
+            mask: None,
+            alibi: None,
+            sinks: None,
+            scores: Scores::Flat,
+            strides: Strides::Contiguous,
+            broadcast: false,
+            v_in_k: false,
+        }
+    }
+
+    pub fn heads(self, heads_q: usize, heads_kv: usize) -> Self {
+        Recipe {
+            heads_q,
+            heads_kv,
+            ..self
+        }
+    }
+
+    pub fn batch(self, batch: usize) -> Self {
+        Recipe {
+            lengths: vec![self.lengths[0]; batch],
+            ..self
+        }
+    }
+
+    pub fn settings(self, settings: Settings) -> Self {
+        Recipe { settings, ..self }
+    }
+
+    /// Roughly the multiplications of a tiled kernel that skips nothing.
+    pub fn work(&self) -> f64 {
+        let pairs = |&(len_q, len_k): &(usize, usize)| len_q.max(16) as f64 * (len_k + 32) as f64;
+        let width = self.head_dim.max(64) + self.head_dim_v.max(64);
+        self.lengths.iter().map(pairs).sum::<f64>() * self.heads_q as f64 * width as f64
+    }
+
+    pub fn build(&self, rng: &mut Rng) -> Case {
+        let (len_q, len_k): (Vec<_>, Vec<_>) = self.lengths.iter().copied().unzip();
+        let query_axes = match self.packed_q {
+            true => vec![len_q.iter().sum()],
+            false => vec![len_q.len(), len_q.first().copied().unwrap_or(1)],
+        };
+        let store = KeyStore::new(self.keys, &len_k, rng);
+        let mut random = |axes: &[usize], heads, size, deviation| {
+            Array::random(self.dtype, &[axes, &[heads, size]].concat(), deviation, rng)
+        };
+        let deviation = if self.scores == Scores::Peaked {
+            3.0
+        } else {
+            1.0
+        };
+        let mut case = Case::new(
+            random(&query_axes, self.heads_q, self.head_dim, deviation),
+            random(&store.axes, self.heads_kv, self.head_dim, 1.0),
+            random(&store.axes, self.heads_kv, self.head_dim_v, 1.0),
+        );
+        self.shape_scores(&mut case, &store, rng);
+        for name in ["k", "v"] {
+            store.poison_unused(case.tensor_mut(name));
+        }
+        case.tensors.extend(store.tables);
+        if self.packed_q {
+            case = case.with("cu_seqlens_q", offsets(len_q.iter().copied()));
+        }
+        self.add_score_terms(&mut case, rng);
+        self.place(&mut case, rng);
+        case.staging_mut().sampled = self.work() > MOST_WORK_CHECKED_WHOLE;
+        case.with_settings(self.settings.clone())
+    }
+
+    /// Steers the scores with the first element of each query and key. Neighbouring queries climb
+    /// at different rates or fall, so that the lanes of one wave disagree on when to rescale.
+    fn shape_scores(&self, case: &mut Case, store: &KeyStore, rng: &mut Rng) {
+        let height = match self.scores {
+            Scores::Flat | Scores::Peaked => return,
+            Scores::Rising(height) => height,
+            Scores::LateSpike => 30.0,
+        };
+        let q = case.tensor_mut("q");
+        for row in 0..q.len() / self.head_dim {
+            let rate = [1.0, 1.0, 0.1, -1.0][rng.usize(..4)];
+            q.set(row * self.head_dim, rate * (self.head_dim as f64).sqrt());
+        }
+        let k = case.tensor_mut("k");
+        for (row, progress) in store.progress.iter().enumerate() {
+            let progress = f64::from(progress.unwrap_or(0.0));
+            let share = if self.scores == Scores::LateSpike {
+                progress.floor()
+            } else {
+                progress
+            };
+            for head in 0..self.heads_kv {
+                k.set((row * self.heads_kv + head) * self.head_dim, share * height);
+            }
+        }
+    }
+
+    fn add_score_terms(&self, case: &mut Case, rng: &mut Rng) {
+        let heads = self.heads_q;
+        if let Some(dtype) = self.alibi {
+            let slope = |h: usize| (-8.0 * (h + 1) as f64 / (heads + 1) as f64).exp2();
+            (case.tensors).insert("alibi_slopes", Array::from_fn(dtype, &[heads], slope));
+        }
+        if let Some(dtype) = self.sinks {
+            let sinks = Array::from_fn(dtype, &[heads], |_| 10.0 * rng.f64() - 2.0);
+            case.tensors.insert("sinks", sinks);
+        }
+        if let Some(mask) = self.mask {
+            let (q, k) = (case.tensors["q"].shape(), case.tensors["k"].shape());
+            let mask = self.random_mask(mask, [q[0], heads, q[1], k[1]], rng);
+            case.tensors.insert("mask", mask);
+        }
+    }
+
+    /// Each row hides scattered keys, and some rows their first half or everything.
+    fn random_mask(&self, mask: Mask, scores: [usize; 4], rng: &mut Rng) -> Array {
+        let full: [usize; 4] = std::array::from_fn(|a| if mask.axes[a] { scores[a] } else { 1 });
+        let leading_ones = mask.axes.iter().take_while(|varies| !**varies).count();
+        let (per_sequence, keys) = (full[1] * full[2] * full[3], full[3]);
+        let mut hidden_before = 0;
+        Array::from_fn(mask.dtype, &full[rng.usize(..=leading_ones)..], |n| {
+            if n % keys == 0 && mask.axes[2] {
+                hidden_before = [0, 0, 0, 0, 0, keys / 2, keys / 2, keys][rng.usize(..8)];
+            }
+            let is_padding =
+                mask.axes[0] && mask.axes[3] && n % keys >= self.lengths[n / per_sequence].1;
+            let keeps = n % keys >= hidden_before && rng.u8(..5) > 0;
+            match mask.dtype {
+                DType::Bool => f64::from(keeps || is_padding),
+                _ if is_padding => f64::NAN,
+                _ if keeps => 4.0 * rng.f64() - 2.0,
+                _ => f64::NEG_INFINITY,
+            }
+        })
+    }
+
+    fn place(&self, case: &mut Case, rng: &mut Rng) {
+        let inputs = case
+            .tensors
+            .iter()
+            .map(|(name, array)| (*name, array.shape().to_vec()));
+        let outputs = [("out", case.out_shape()), ("lse", case.lse_shape())];
+        for (name, shape) in inputs.chain(outputs).collect::<Vec<_>>() {
+            let mut placement = Placement::random(&shape, self.strides, rng);
+            if self.broadcast && matches!(name, "q" | "k" | "v") && rng.bool() {
+                // Sequences that differ in length or pages cannot share their keys.
+                let along_batch = self.keys == Keys::Dense && shape.len() == 4 && rng.bool();
+                let axis = if along_batch { 0 } else { shape.len() - 2 };
+                let mut repeating = Placement::contiguous(&shape);
+                (repeating.strides[axis], placement.strides[axis]) = (0, 0);
+                let array = case.tensor_mut(name);
+                *array = repeating.gather(self.dtype, &shape, array.bytes());
+            }
+            if placement != Placement::contiguous(&shape) {
+                case.place(name, placement);
+            }
+        }
+        if self.v_in_k {
+            let (k, v) = (&case.tensors["k"], &case.tensors["v"]);
+            let columns = Placement::contiguous(k.shape()).gather(self.dtype, v.shape(), k.bytes());
+            case.tensors.insert("v", columns);
+            case.staging_mut().v_in_k = true;
+        }
+    }
+}
+
+/// Where each sequence's keys are among the rows of `k`.
+struct KeyStore {
+    /// The axes before the heads.
+    axes: Vec<usize>,
+    /// For each row that is in use, its place in its sequence: just over 0 first, and 1 last.
+    progress: Vec<Option<f32>>,
+    tables: Vec<(&'static str, Array)>,
+}
+
+impl KeyStore {
+    fn new(keys: Keys, lengths: &[usize], rng: &mut Rng) -> Self {
+        let (batch, longest) = (lengths.len(), lengths.iter().copied().max().unwrap_or(1));
+        let kv_lens = ("kv_lens", Array::counts(lengths));
+        match keys {
+            Keys::Dense => Self::with_rows(vec![batch, longest], vec![], lengths, |b, j| {
+                b * longest + j
+            }),
+            Keys::Padded(spare) => {
+                let room = longest + spare;
+                Self::with_rows(vec![batch, room], vec![kv_lens], lengths, |b, j| {
+                    b * room + j
+                })
+            }
+            Keys::Packed(spare) => {
+                let starts = offsets(lengths.iter().map(|length| length + spare));
+                let start = |b: usize| starts.get(b) as usize;
+                let mut tables = vec![("cu_seqlens_k", starts.clone())];
+                tables.extend((spare > 0).then_some(kv_lens));
+                Self::with_rows(vec![start(batch)], tables, lengths, |b, j| start(b) + j)
+            }
+            Keys::Paged(size) => {
+                let used: usize = lengths.iter().map(|length| length.div_ceil(size)).sum();
+                let (pages, slots) = (used + 2, longest.div_ceil(size) + rng.usize(..2));
+                let mut free: Vec<usize> = (0..pages).collect();
+                rng.shuffle(&mut free);
+                let table = Array::from_fn(DType::I32, &[batch, slots], |n| {
+                    match n % slots * size < lengths[n / slots] {
+                        true => free.pop().expect("there are pages to spare") as f64,
+                        false => WILD[rng.usize(..WILD.len())].into(),
+                    }
+                });
+                let row =
+                    |b: usize, j: usize| table.get(b * slots + j / size) as usize * size + j % size;
+                let tables = vec![kv_lens, ("block_table", table.clone())];
+                Self::with_rows(vec![pages, size], tables, lengths, row)
+            }
+        }
+    }
+
+    fn with_rows(
+        axes: Vec<usize>,
+        tables: Vec<(&'static str, Array)>,
+        lengths: &[usize],
+        row: impl Fn(usize, usize) -> usize,
+    ) -> Self {
+        let mut progress = vec![None; axes.iter().product()];
+        for (b, &length) in lengths.iter().enumerate() {
+            (0..length).for_each(|j| progress[row(b, j)] = Some((j + 1) as f32 / length as f32));
+        }
+        KeyStore {
+            axes,
+            progress,
+            tables,
+        }
+    }
+
+    fn poison_unused(&self, array: &mut Array) {
+        let bytes = array.bytes_mut();
+        let row_bytes = bytes.len() / self.progress.len().max(1);
+        for (row, _) in (self.progress.iter().enumerate()).filter(|(_, used)| used.is_none()) {
+            // All ones is NaN in every floating-point type.
+            bytes[row * row_bytes..][..row_bytes].fill(0xFF);
+        }
+    }
+}
+
+fn offsets(lengths: impl Iterator<Item = usize>) -> Array {
+    let mut starts = vec![0];
+    lengths.for_each(|length| starts.push(starts[starts.len() - 1] + length));
+    Array::counts(&starts)
+}

@@ -1,0 +1,5 @@
+//! One module for each subcommand.
+
+pub mod check;
+pub mod devices;
+pub mod run;

@@ -1,0 +1,139 @@
+//! `waveattn run`
+
+use std::path::{Path, PathBuf};
+
+use waveattn::half::{bf16, f16};
+use waveattn::{DType, Device, Float};
+
+use crate::case::file::{self, Flags};
+use crate::case::{Array, Case, samples};
+use crate::failure::{Failure, Result};
+use crate::hardware::{DeviceChoice, memory_shortage, title};
+use crate::output;
+use crate::trial::{Outcome, Trial};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A safetensors file with q, k and v [default: a bundled sample from a real model, checked]
+    case: Option<PathBuf>,
+    /// Write out and lse to this safetensors file
+    #[arg(short, long, value_name = "RESULT")]
+    output: Option<PathBuf>,
+    /// Check the result against the f64 reference, even if the file has no expected_out
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn main(args: Args) -> Result<()> {
+    if let Some(result) = &args.output {
+        expect_distinct(args.case.as_deref(), result)?;
+        output::expect_writable(result)?;
+    }
+    let (case, flags) = match &args.case {
+        Some(path) => file::read(path, args.flags)?,
+        None => {
+            let (name, bytes) = samples::ALL[0];
+            say!("case: the bundled sample {name}");
+            let (mut case, flags) = file::parse(bytes, args.flags)?;
+            // The flags may have changed the call, and the reference follows them.
+            (case.expected_out, case.expected_lse) = (None, None);
+            (case, flags)
+        }
+    };
+    let layout = flags.layout.unwrap_or_default();
+    let checked = args.check || args.case.is_none() || case.has_expectations();
+    let outcome = run(&case, flags.device.unwrap_or_default(), checked)
+        .map_err(|failure| layout.explain(failure))?;
+    if let Some(path) = &args.output {
+        output::write_file(path, &file::result_bytes(outcome.out, outcome.lse, layout)?)?;
+        say!("wrote {}", path.display());
+    }
+    Ok(())
+}
+
+fn run(case: &Case, choice: DeviceChoice, checked: bool) -> Result<Outcome> {
+    case.validate()?;
+    expect_memory(case, checked)?;
+    say!("call: {case}");
+    let (device, why) = match choice {
+        DeviceChoice::Named(id) => (Device::open(id)?, "as asked".into()),
+        DeviceChoice::Auto => Device::auto(&case.inputs(), &case.settings.options())?,
+    };
+    say!("device: {}: {why}", title(device.info()));
+
+    // A file that `check` saved runs as it did there, with its strides and guard bands.
+    if case.staging.is_some() {
+        let outcome = Trial::new(&device, case)?.run(&case.settings, true)?;
+        say!("kernel: {}\ncheck: passed", outcome.kernel);
+        return Ok(outcome);
+    }
+    let outcome = match case.dtype() {
+        DType::F16 => attend::<f16>(&device, case),
+        DType::Bf16 => attend::<bf16>(&device, case),
+        _ => attend::<f32>(&device, case),
+    }?;
+    say!("kernel: {}", outcome.kernel);
+    if checked {
+        judge(case, &outcome)?;
+    }
+    Ok(outcome)
+}
+
+fn attend<T: Float + bytemuck::Pod>(device: &Device, case: &Case) -> Result<Outcome> {
+    let result = device.attention::<T>(&case.inputs(), &case.settings.options())?;
+    Ok(Outcome {
+        kernel: result.kernel,
+        out: Array::from(&result.out),
+        lse: Some(Array::from(&result.lse)),
+    })
+}
+
+fn judge(case: &Case, outcome: &Outcome) -> Result<()> {
+    let reference = case.reference()?;
+    let report = outcome.judge(case, &case.with_expectations(reference.clone())?)?;
+    let against = match case.expected_out {
+        Some(_) => "expected_out",
+        None => "the f64 reference",
+    };
+    if report.passed() {
+        say!("check: passed against {against}: {report}");
+        return Ok(());
+    }
+    let hint = match outcome.judge(case, &reference)?.passed() {
+        true => {
+            ". It does match the f64 reference: were the expected values made with other options?"
+        }
+        false => "",
+    };
+    Err(Failure::WrongResult(format!(
+        "the result does not match {against}: {report}{hint}"
+    )))
+}
+
+/// A small file can ask for a huge result.
+fn expect_memory(case: &Case, checked: bool) -> Result<()> {
+    // Three copies of the result on its way to a file, and for a check two references with two
+    // f64 for each value.
+    let (per_value, per_row) = if checked { (12 + 32, 400) } else { (12, 12) };
+    let shape = case.out_shape();
+    let (size, rows) = (shape[shape.len() - 1] as f64, case.rows() as f64);
+    let bytes = rows * (size * f64::from(per_value) + f64::from(per_row));
+    match memory_shortage(&Device::cpu(), bytes as u64) {
+        Some(shortage) => Err(Failure::BadInput(format!(
+            "out would have shape {shape:?}, which {shortage}"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn expect_distinct(case: Option<&Path>, result: &Path) -> Result<()> {
+    match (case.map(Path::canonicalize), result.canonicalize()) {
+        (Some(Ok(case)), Ok(result)) if case == result => Err(Failure::BadInput(format!(
+            "the result would replace the case file {}: give -o another name",
+            case.display()
+        ))),
+        _ => Ok(()),
+    }
+}

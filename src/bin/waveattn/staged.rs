@@ -1,0 +1,285 @@
+//! A case in device memory, with poison around and between its elements.
+
+use std::collections::BTreeMap;
+
+use waveattn::{Buffer, DType, Device, Inputs, Layout, Outputs, Plan, Stream, Tensor, TensorMut};
+
+use crate::case::{Array, Case, Placement, assemble};
+use crate::failure::{Failure, Result};
+use crate::hardware::{is_emulated, memory_shortage};
+
+/// A byte that makes NaN in every floating-point type, and -1 in a table.
+pub const NAN_BYTE: u8 = 0xFF;
+
+/// A multiple of every alignment that a kernel could want.
+const GUARD_BYTES: usize = 4096;
+
+/// The gaps of a buffer larger than this are left untouched, so that they cost no time.
+const MOST_POISONED_INPUT_BYTES: usize = 1 << 31;
+
+/// A tensor in a buffer of its own, between two guard bands.
+pub struct Guarded {
+    name: &'static str,
+    buffer: Buffer,
+    layout: Layout,
+    /// Its lead takes in the first guard band.
+    placement: Placement,
+}
+
+impl Guarded {
+    /// Room for a tensor that a kernel writes.
+    pub fn output(
+        device: &Device,
+        name: &'static str,
+        (dtype, shape): (DType, &[usize]),
+        placement: Placement,
+    ) -> Result<Self> {
+        Self::allocate(
+            device,
+            name,
+            placement.layout(dtype, shape)?,
+            placement,
+            GUARD_BYTES,
+        )
+    }
+
+    pub fn input(
+        stream: &Stream,
+        name: &'static str,
+        array: &Array,
+        placement: Placement,
+    ) -> Result<Self> {
+        let (device, dtype, shape) = (stream.device(), array.dtype(), array.shape());
+        // The emulator reports any read outside a buffer, which a guard band would hide from it.
+        let guard = if is_emulated(device) { 0 } else { GUARD_BYTES };
+        let mut input = Self::allocate(
+            device,
+            name,
+            placement.layout(dtype, shape)?,
+            placement,
+            guard,
+        )?;
+        if input.buffer.bytes() <= MOST_POISONED_INPUT_BYTES {
+            let image = input.image(array);
+            input.buffer.write(stream, 0, &image)?;
+            return Ok(input);
+        }
+        let mut written = Ok(());
+        input.placement.for_each_run(dtype, shape, |run, at| {
+            if written.is_ok() {
+                written = input.buffer.write(stream, at, &array.bytes()[run]);
+            }
+        });
+        Ok(written.map(|()| input)?)
+    }
+
+    fn allocate(
+        device: &Device,
+        name: &'static str,
+        layout: Layout,
+        placement: Placement,
+        guard: usize,
+    ) -> Result<Self> {
+        let (size, lead) = (layout.dtype().size(), placement.lead);
+        if lead > GUARD_BYTES {
+            let rule = format!("it must be at most {GUARD_BYTES}");
+            return Err(Failure::BadInput(format!(
+                "{name} has a lead of {lead}, but {rule}"
+            )));
+        }
+        let placement = placement.shifted(lead + guard / size);
+        let bytes = placement.extent(layout.shape()) * size + guard;
+        if bytes > 1 << 26
+            && let Some(shortage) = memory_shortage(device, bytes as u64)
+        {
+            return Err(Failure::Unsupported(format!("{name} {shortage}")));
+        }
+        let buffer = device.allocate(bytes)?;
+        Ok(Guarded {
+            name,
+            buffer,
+            layout,
+            placement,
+        })
+    }
+
+    /// The same start and strides, with other extents.
+    fn view_as(&self, shape: &[usize]) -> Result<Tensor<'_>> {
+        let layout = self.placement.layout(self.layout.dtype(), shape)?;
+        Ok(self
+            .buffer
+            .view(self.placement.first(self.layout.shape()), layout)?)
+    }
+
+    pub fn view_mut(&mut self) -> Result<TensorMut<'_>> {
+        let first = self.placement.first(self.layout.shape());
+        Ok(self.buffer.view_mut(first, self.layout.clone())?)
+    }
+
+    /// Whether its address and strides are such as every kernel takes.
+    fn is_aligned(&self) -> bool {
+        let (size, shape) = (self.layout.dtype().size() as isize, self.layout.shape());
+        let Some((&element, rows)) = self.layout.strides().split_last() else {
+            return true;
+        };
+        let first = self.placement.first(shape) as isize;
+        element == 1
+            && rows
+                .iter()
+                .chain([&first])
+                .all(|&n| n >= 0 && n * size % 16 == 0)
+    }
+
+    pub fn poison(&mut self, stream: &Stream, byte: u8) -> Result<()> {
+        Ok(self.buffer.fill(stream, byte)?)
+    }
+
+    /// Reads the tensor back, and fails unless all around it is still `poison`.
+    pub fn fetch(&self, stream: &Stream, poison: u8) -> Result<Array> {
+        let (dtype, shape) = (self.layout.dtype(), self.layout.shape());
+        let mut bytes = self.download(stream)?;
+        let array = self.placement.gather(dtype, shape, &bytes);
+        (self.placement).for_each_run(dtype, shape, |run, at| {
+            bytes[at..][..run.len()].fill(poison)
+        });
+        match bytes.iter().position(|&byte| byte != poison) {
+            Some(at) => Err(self.stray_write("outside", at)),
+            None => Ok(array),
+        }
+    }
+
+    fn expect_unchanged(&self, stream: &Stream, array: &Array) -> Result<()> {
+        if self.buffer.bytes() > 1 << 24 {
+            return Ok(());
+        }
+        let (now, before) = (self.download(stream)?, self.image(array));
+        match now
+            .iter()
+            .zip(&before)
+            .position(|(now, before)| now != before)
+        {
+            Some(at) => Err(self.stray_write("to the input", at)),
+            None => Ok(()),
+        }
+    }
+
+    fn stray_write(&self, place: &str, at: usize) -> Failure {
+        let first = self.placement.first(self.layout.shape()) * self.layout.dtype().size();
+        let (name, distance) = (self.name, at as i64 - first as i64);
+        Failure::WrongResult(format!(
+            "the kernel wrote {place} {name}, {distance} bytes from its first element"
+        ))
+    }
+
+    fn image(&self, array: &Array) -> Vec<u8> {
+        let mut image = vec![NAN_BYTE; self.buffer.bytes()];
+        self.placement.scatter(array, &mut image);
+        image
+    }
+
+    fn download(&self, stream: &Stream) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.buffer.bytes()];
+        self.buffer.read(stream, 0, &mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+/// All the tensors of one case on one device.
+pub struct Staged<'a> {
+    pub case: &'a Case,
+    pub stream: Stream,
+    inputs: BTreeMap<&'static str, Guarded>,
+    out: Guarded,
+    lse: Option<Guarded>,
+}
+
+/// A plan with its workspace.
+pub struct Launcher {
+    pub plan: Plan,
+    workspace: Guarded,
+}
+
+impl<'a> Staged<'a> {
+    pub fn new(device: &Device, case: &'a Case) -> Result<Self> {
+        let (stream, staging) = (device.stream()?, case.staging.clone().unwrap_or_default());
+        let mut inputs = BTreeMap::new();
+        for (&name, array) in
+            (case.tensors.iter()).filter(|(name, _)| !(staging.v_in_k && **name == "v"))
+        {
+            let placement = case.placement(name, array.shape());
+            inputs.insert(name, Guarded::input(&stream, name, array, placement)?);
+        }
+        let output = |name, dtype, shape: Vec<usize>| {
+            Guarded::output(device, name, (dtype, &shape), case.placement(name, &shape))
+        };
+        let lse = (!staging.without_lse).then(|| output("lse", DType::F32, case.lse_shape()));
+        Ok(Staged {
+            out: output("out", case.dtype(), case.out_shape())?,
+            lse: lse.transpose()?,
+            case,
+            stream,
+            inputs,
+        })
+    }
+
+    pub fn inputs(&self) -> Result<Inputs<Tensor<'_>>> {
+        views(&self.inputs, self.case)
+    }
+
+    /// Whether the planned kernel has no reason to leave the call to its general twin.
+    pub fn is_aligned(&self) -> bool {
+        let rows = ["q", "k", "v"]
+            .iter()
+            .filter_map(|name| self.inputs.get(name));
+        rows.chain([&self.out]).all(Guarded::is_aligned)
+    }
+
+    pub fn launcher(&self, options: &waveattn::Options) -> Result<Launcher> {
+        let device = self.stream.device();
+        let plan = device.plan(&self.inputs()?, options)?;
+        let shape = [plan.workspace_bytes().div_ceil(DType::F32.size())];
+        let placement = Placement::contiguous(&shape);
+        let workspace = Guarded::output(device, "workspace", (DType::F32, &shape), placement)?;
+        Ok(Launcher { plan, workspace })
+    }
+
+    /// Queues the call, and returns the name of the kernel that runs it.
+    pub fn launch(&mut self, launcher: &mut Launcher) -> Result<&'static str> {
+        let mut outputs =
+            Outputs::new(self.out.view_mut()?).workspace(launcher.workspace.view_mut()?);
+        if let Some(lse) = &mut self.lse {
+            outputs = outputs.lse(lse.view_mut()?);
+        }
+        let inputs = views(&self.inputs, self.case)?;
+        Ok(launcher.plan.launch(&self.stream, &inputs, outputs)?)
+    }
+
+    /// Fills all that a launch writes, guard bands included, with `byte`.
+    pub fn poison(&mut self, launcher: &mut Launcher, byte: u8) -> Result<()> {
+        let mut outputs = [&mut self.out, &mut launcher.workspace]
+            .into_iter()
+            .chain(&mut self.lse);
+        outputs.try_for_each(|output| output.poison(&self.stream, byte))
+    }
+
+    /// Waits for `out` and `lse`, and fails if the kernel wrote anything that is not its to write.
+    pub fn fetch(&self, launcher: &Launcher, poison: u8) -> Result<(Array, Option<Array>)> {
+        let out = self.out.fetch(&self.stream, poison)?;
+        let lse = self.lse.as_ref().map(|lse| lse.fetch(&self.stream, poison));
+        launcher.workspace.fetch(&self.stream, poison)?;
+        for (name, input) in &self.inputs {
+            input.expect_unchanged(&self.stream, &self.case.tensors[name])?;
+        }
+        Ok((out, lse.transpose()?))
+    }
+}
+
+fn views<'a>(inputs: &'a BTreeMap<&str, Guarded>, case: &Case) -> Result<Inputs<Tensor<'a>>> {
+    let mut views = BTreeMap::new();
+    for (&name, array) in &case.tensors {
+        // Only a `v` that lies in `k` has no buffer of its own.
+        let input = inputs.get(name).unwrap_or(&inputs["k"]);
+        views.insert(name, input.view_as(array.shape())?);
+    }
+    Ok(assemble(|name| views.get(name).cloned()))
+}

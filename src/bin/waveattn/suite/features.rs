@@ -1,0 +1,239 @@
+//! Each feature by itself, so that a failure names it, and the same tables filled with nonsense.
+
+use fastrand::Rng;
+use waveattn::DType;
+
+use super::{Depth, Job, Scope, Spread};
+use crate::case::recipe::{Keys, Mask, Recipe, Scores, WILD};
+use crate::case::{Case, Demand, Settings, Strides};
+
+type Change = fn(&mut Recipe);
+
+const POSITIONS: [(&str, Change); 12] = [
+    ("top-left", |r| {
+        (r.settings.causal, r.settings.query_offset) = (Some(true), Some(0))
+    }),
+    ("offset-greatest", |r| {
+        (r.settings.causal, r.settings.query_offset) = (Some(true), Some(i64::MAX))
+    }),
+    ("offset-least", |r| {
+        (r.settings.causal, r.settings.query_offset) = (Some(true), Some(i64::MIN))
+    }),
+    ("offset-wraps-32-bits", |r| {
+        (r.settings.query_offset, r.settings.window_left) = (Some(1 << 32), Some(50))
+    }),
+    ("far-window-reaches-back", |r| {
+        (r.settings.query_offset, r.settings.window_left) = (Some(1 << 40), Some((1 << 40) - 20));
+    }),
+    ("far-window-reaches-forward", |r| {
+        (r.settings.query_offset, r.settings.window_right) = (Some(i64::MIN), Some((1 << 63) + 20));
+    }),
+    ("window-left", |r| r.settings.window_left = Some(37)),
+    ("window-right", |r| {
+        (r.settings.query_offset, r.settings.window_right) = (Some(9), Some(21))
+    }),
+    ("window-of-one", |r| {
+        (r.settings.window_left, r.settings.window_right) = (Some(0), Some(0))
+    }),
+    ("window-widest", |r| {
+        (r.settings.window_left, r.settings.window_right) = (Some(u64::MAX), Some(u64::MAX))
+    }),
+    ("causal-overrides-window-right", |r| {
+        (r.settings.causal, r.settings.window_right) = (Some(true), Some(5))
+    }),
+    ("window-and-splits", |r| {
+        (r.settings.window_left, r.settings.splits) = (Some(20), Some(4))
+    }),
+];
+
+const SCORES: [(&str, Change); 16] = [
+    ("scale-zero", |r| r.settings.scale = Some(0.0)),
+    ("scale-negative", |r| {
+        (r.settings.causal, r.settings.scale) = (Some(true), Some(-0.2))
+    }),
+    ("scale-tiny", |r| {
+        (r.settings.causal, r.settings.scale) = (Some(true), Some(1e-40))
+    }),
+    ("softcap-tight", |r| {
+        (r.scores, r.settings.softcap) = (Scores::Peaked, Some(2.0))
+    }),
+    ("softcap-loose", |r| r.settings.softcap = Some(1e6)),
+    ("alibi", |r| r.alibi = Some(DType::F32)),
+    ("alibi-offset", |r| {
+        (r.alibi, r.settings.query_offset) = (Some(r.dtype), Some(-30))
+    }),
+    ("alibi-far", |r| {
+        (r.alibi, r.settings.query_offset) = (Some(DType::F32), Some(1 << 33))
+    }),
+    ("sinks", |r| r.sinks = Some(r.dtype)),
+    ("sinks-and-splits", |r| {
+        (r.sinks, r.settings.splits) = (Some(DType::F32), Some(3))
+    }),
+    ("mask-bool", |r| {
+        r.mask = Some(Mask {
+            dtype: DType::Bool,
+            axes: [true; 4],
+        })
+    }),
+    ("mask-f32", |r| {
+        r.mask = Some(Mask {
+            dtype: DType::F32,
+            axes: [false, true, true, true],
+        })
+    }),
+    ("mask-padding", |r| {
+        ragged(r, false, Keys::Padded(3));
+        r.mask = Some(Mask {
+            dtype: r.dtype,
+            axes: [true, false, false, true],
+        });
+    }),
+    ("scores-creeping", |r| r.scores = Scores::Rising(6.0)),
+    ("scores-climbing", |r| r.scores = Scores::Rising(200.0)),
+    ("scores-late-spike", |r| r.scores = Scores::LateSpike),
+];
+
+const STORAGE: [(&str, Change); 20] = [
+    ("splits-1", |r| r.settings.splits = Some(1)),
+    ("splits-above-keys", |r| r.settings.splits = Some(1000)),
+    ("splits-greatest", |r| r.settings.splits = Some(u32::MAX)),
+    ("heads-7-on-1", |r| (r.heads_q, r.heads_kv) = (7, 1)),
+    ("heads-34-on-2", |r| {
+        (r.heads_q, r.heads_kv, r.lengths) = (34, 2, vec![(r.lengths[0].0.min(17), 40)])
+    }),
+    ("head-size-1", |r| (r.head_dim, r.head_dim_v) = (1, 1)),
+    ("head-size-odd", |r| (r.head_dim, r.head_dim_v) = (33, 77)),
+    ("v-in-k-576", |r| {
+        (r.head_dim, r.head_dim_v, r.v_in_k) = (576, 512, true);
+        r.lengths = vec![(r.lengths[0].0.min(20), 70)];
+    }),
+    ("kv-lens", |r| ragged(r, false, Keys::Padded(19))),
+    ("packed", |r| ragged(r, true, Keys::Packed(0))),
+    ("packed-keys-with-gaps", |r| {
+        ragged(r, false, Keys::Packed(5))
+    }),
+    ("paged-1", |r| ragged(r, false, Keys::Paged(1))),
+    ("paged-16", |r| ragged(r, false, Keys::Paged(16))),
+    ("paged-23", |r| ragged(r, false, Keys::Paged(23))),
+    ("paged-256", |r| ragged(r, false, Keys::Paged(256))),
+    ("prompts-and-decodes", |r| {
+        ragged(r, true, Keys::Paged(16));
+        r.lengths.extend([(1, 90), (0, 7), (1, 1)]);
+    }),
+    ("strides-aligned", |r| r.strides = Strides::Aligned),
+    ("strides-shifted", |r| r.strides = Strides::Shifted),
+    ("strides-arbitrary", |r| r.strides = Strides::Arbitrary),
+    ("strides-broadcast", |r| {
+        (r.broadcast, r.heads_kv, r.lengths) = (true, 2, vec![r.lengths[0]; 2])
+    }),
+];
+
+/// A causal call on three sequences that differ in length.
+fn ragged(recipe: &mut Recipe, packed_q: bool, keys: Keys) {
+    let (len_q, len_k) = recipe.lengths[0];
+    let fewer = if packed_q { len_q / 2 } else { len_q };
+    recipe.lengths = vec![(len_q, 33), (fewer, len_k), (fewer, 2)];
+    (recipe.packed_q, recipe.keys, recipe.settings.causal) = (packed_q, keys, Some(true));
+}
+
+/// A prompt and a decode step in each type. A quick run on the emulator takes half of them.
+fn bases(scope: Scope<'_>) -> Vec<(String, Depth, Recipe)> {
+    let mut bases = Vec::new();
+    for (variant, (dtype, head_dim)) in scope.variants().enumerate() {
+        for (number, (shape, len_q)) in [("prefill", 70), ("decode", 3)].into_iter().enumerate() {
+            let depth = if variant == number {
+                Depth::Quick
+            } else {
+                Depth::Standard
+            };
+            let recipe = Recipe::new(dtype, head_dim, len_q, 141).heads(2, 1);
+            bases.push((
+                format!("{shape}-{dtype}"),
+                scope.emulated_from(depth),
+                recipe,
+            ));
+        }
+    }
+    bases
+}
+
+pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
+    let mut jobs = Vec::new();
+    for (name, change) in POSITIONS.into_iter().chain(SCORES).chain(STORAGE) {
+        for (base, depth, mut recipe) in bases(scope) {
+            change(&mut recipe);
+            let spread = if scope.is_emulated() {
+                Spread::Novel
+            } else {
+                Spread::Every
+            };
+            let job = Job::new(format!("{name}-{base}"), move |rng| recipe.build(rng));
+            jobs.push(job.spread(spread).starting_at(depth));
+        }
+    }
+    jobs
+}
+
+pub fn wild_jobs(scope: Scope<'_>) -> Vec<Job> {
+    let tables: [(&str, bool, Keys, &[&str]); 7] = [
+        ("kv-lens", false, Keys::Padded(0), &["kv_lens"]),
+        ("paged-kv-lens", false, Keys::Paged(16), &["kv_lens"]),
+        ("pages", false, Keys::Paged(16), &["block_table"]),
+        ("query-offsets", true, Keys::Padded(0), &["cu_seqlens_q"]),
+        ("key-offsets", false, Keys::Packed(0), &["cu_seqlens_k"]),
+        (
+            "all-packed",
+            true,
+            Keys::Packed(2),
+            &["cu_seqlens_q", "cu_seqlens_k", "kv_lens"],
+        ),
+        (
+            "all-paged",
+            true,
+            Keys::Paged(7),
+            &["cu_seqlens_q", "block_table", "kv_lens"],
+        ),
+    ];
+    let mut jobs = Vec::new();
+    for (name, packed_q, keys, spoiled) in tables {
+        for (base, depth, mut recipe) in bases(scope) {
+            ragged(&mut recipe, packed_q, keys);
+            for (round, splits) in [None, Some(2), None].into_iter().enumerate() {
+                let recipe = recipe.clone().settings(Settings {
+                    splits,
+                    causal: Some(round == 0),
+                    ..Settings::default()
+                });
+                let make = move |rng: &mut Rng| spoil(recipe.build(rng), spoiled, rng);
+                let job = Job::new(format!("{name}-{base}-{round}"), make);
+                let depth = if round == 2 {
+                    depth.max(Depth::Standard)
+                } else {
+                    depth
+                };
+                jobs.push(job.spread(Spread::Novel).starting_at(depth));
+            }
+        }
+    }
+    jobs
+}
+
+/// Mixes numbers far out of range with plausible ones, which are just too large or out of order.
+fn spoil(mut case: Case, tables: &[&str], rng: &mut Rng) -> Case {
+    for name in tables {
+        let table = case.tensor_mut(name);
+        let plausible = (0..table.len())
+            .map(|n| table.get(n) as i32)
+            .filter(|n| !WILD.contains(n));
+        let most = plausible.max().unwrap_or(0);
+        for n in 0..table.len() {
+            match rng.u8(..3) {
+                // The first entry is always in use, so the call is never valid by chance.
+                kind if kind == 0 || n == 0 => table.set(n, WILD[rng.usize(..WILD.len())].into()),
+                1 => table.set(n, rng.i32(-2..most + 20).into()),
+                _ => {}
+            }
+        }
+    }
+    case.demanding(Demand::Contained)
+}

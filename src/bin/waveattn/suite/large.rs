@@ -1,0 +1,104 @@
+//! Shapes of real size, which fill a card and take every kernel through many laps of its pipeline.
+
+use waveattn::DType;
+
+use super::{Depth, Job, Scope};
+use crate::case::Settings;
+use crate::case::recipe::{Keys, Mask, Recipe, Scores};
+
+pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
+    if scope.is_emulated() {
+        return Vec::new();
+    }
+    let depth = if scope.is_real_gpu() {
+        Depth::Standard
+    } else {
+        Depth::Full
+    };
+    let mut jobs = Vec::new();
+    for dtype in [DType::F16, DType::Bf16] {
+        jobs.extend(recipes(dtype).map(|(name, recipe)| {
+            Job::new(format!("{name}-{dtype}"), move |rng| recipe.build(rng)).starting_at(depth)
+        }));
+    }
+    jobs
+}
+
+fn recipes(dtype: DType) -> [(&'static str, Recipe); 13] {
+    let dense = |head_dim, len_q, len_k| Recipe::new(dtype, head_dim, len_q, len_k);
+    let llama = |len_q, len_k| {
+        dense(128, len_q, len_k)
+            .heads(32, 8)
+            .settings(Settings::causal())
+    };
+    let window = Settings {
+        window_left: Some(1023),
+        ..Settings::causal()
+    };
+    let capped = Settings {
+        softcap: Some(50.0),
+        ..Settings::causal()
+    };
+    let padding = Mask {
+        dtype: DType::Bool,
+        axes: [true, false, false, true],
+    };
+    let serving: Vec<_> = (0..24)
+        .map(|b| (if b % 8 == 0 { 700 + b } else { 1 }, 900 + 131 * b))
+        .collect();
+    let served = |keys| Recipe {
+        lengths: serving.clone(),
+        packed_q: true,
+        keys,
+        ..llama(0, 0)
+    };
+    [
+        ("encoder", dense(64, 1500, 1500).batch(4).heads(20, 20)),
+        ("prompt", llama(4099, 4099)),
+        (
+            "chunk",
+            Recipe {
+                scores: Scores::Rising(40.0),
+                ..llama(512, 16_384)
+            },
+        ),
+        (
+            "window-and-sinks",
+            Recipe {
+                sinks: Some(dtype),
+                ..dense(64, 8192, 8192).heads(16, 2).settings(window)
+            },
+        ),
+        ("wide", dense(256, 2048, 2048).batch(2).heads(8, 8)),
+        (
+            "wide-softcap",
+            dense(256, 2050, 2050).heads(8, 4).settings(capped),
+        ),
+        (
+            "masked",
+            Recipe {
+                mask: Some(padding),
+                ..dense(72, 729, 729).batch(8).heads(16, 16)
+            },
+        ),
+        ("cross", dense(40, 4096, 77).batch(2).heads(8, 8)),
+        ("decode-long", llama(1, 65_537)),
+        (
+            "decode-paged",
+            Recipe {
+                keys: Keys::Paged(16),
+                ..llama(4, 2049).batch(32)
+            },
+        ),
+        (
+            "decode-latent",
+            Recipe {
+                head_dim_v: 512,
+                v_in_k: true,
+                ..dense(576, 1, 4096).batch(4).heads(128, 1)
+            },
+        ),
+        ("serving-packed", served(Keys::Packed(0))),
+        ("serving-paged", served(Keys::Paged(16))),
+    ]
+}

@@ -1,0 +1,171 @@
+//! Chooses the kernels for each case, and runs them.
+
+use std::collections::HashSet;
+
+use waveattn::{DeviceId, Schedule};
+
+use super::{Depth, Job, Scope, Spread};
+use crate::case::{Case, Settings};
+use crate::failure::Result;
+use crate::trial::Trial;
+
+const SCHEDULES: [Schedule; 3] = [Schedule::Minimal, Schedule::PingPong, Schedule::Ring];
+
+/// A kernel that can run a case.
+struct Candidate {
+    kernel: &'static str,
+    /// A Radeon offers its prefill kernels for a few queries only if a schedule is forced.
+    schedule: Option<Schedule>,
+    /// Whether the device chooses it, given that schedule.
+    is_default: bool,
+}
+
+/// One case on one kernel.
+pub struct Run {
+    /// The kernel that ran, or was asked to.
+    pub kernel: &'static str,
+    /// The case's own, with the kernel chosen.
+    pub settings: Settings,
+    pub result: Result<()>,
+}
+
+pub struct Runner<'a> {
+    scope: Scope<'a>,
+    /// Each of these is part of the case's or the kernel's name in every run.
+    filters: &'a [String],
+    /// The labels and traits of the cases that each kernel has been given.
+    experience: HashSet<(&'static str, String)>,
+    offered: HashSet<&'static str>,
+    ran: HashSet<&'static str>,
+}
+
+impl<'a> Runner<'a> {
+    pub fn new(scope: Scope<'a>, filters: &'a [String]) -> Self {
+        Runner {
+            scope,
+            filters,
+            experience: HashSet::new(),
+            offered: HashSet::new(),
+            ran: HashSet::new(),
+        }
+    }
+
+    /// How many kernels ran, and those that some case could have used but none did.
+    pub fn coverage(&self) -> (usize, Vec<&'static str>) {
+        let mut missed: Vec<_> = self.offered.difference(&self.ran).copied().collect();
+        missed.sort_unstable();
+        (self.ran.len(), missed)
+    }
+
+    /// Fails as a whole if the case cannot be put on the device, or no kernel takes it.
+    pub fn run(&mut self, job: &Job, case: &Case) -> Result<Vec<Run>> {
+        let mut trial = Trial::new(self.scope.device, case)?;
+        let candidates = self.candidates(&trial)?;
+        // The emulator finds races and unwritten memory by itself, so a quick run need not repeat.
+        let repeat = self.scope.depth > Depth::Quick || !self.scope.is_emulated();
+        let mut runs = Vec::new();
+        for Candidate {
+            kernel, schedule, ..
+        } in self.choose(job, case, candidates)
+        {
+            let settings = Settings {
+                kernel: Some(kernel.into()),
+                schedule,
+                ..case.settings.clone()
+            };
+            let result = trial.run(&settings, repeat).map(|outcome| outcome.kernel);
+            let kernel = *result.as_ref().unwrap_or(&kernel);
+            self.ran.insert(kernel);
+            runs.push(Run {
+                kernel,
+                settings,
+                result: result.map(drop),
+            });
+        }
+        Ok(runs)
+    }
+
+    fn candidates(&mut self, trial: &Trial<'_>) -> Result<Vec<Candidate>> {
+        let (device, inputs) = (self.scope.device, trial.staged.inputs()?);
+        let options = trial.staged.case.settings.options();
+        let mut offers = vec![(None, device.kernels(&inputs, &options)?)];
+        if matches!(device.id(), DeviceId::Hip(_)) {
+            // Not every call has a kernel in every schedule.
+            let forced = |schedule| device.kernels(&inputs, &options.clone().schedule(schedule));
+            offers.extend(SCHEDULES.map(|s| (Some(s), forced(s).unwrap_or_default())));
+        }
+        let mut candidates: Vec<Candidate> = Vec::new();
+        for &kernel in offers.iter().flat_map(|(_, kernels)| kernels) {
+            let leads = offers
+                .iter()
+                .find(|(_, kernels)| kernels.first() == Some(&kernel));
+            let offer = leads.or(offers.iter().find(|(_, kernels)| kernels.contains(&kernel)));
+            if candidates.iter().all(|known| known.kernel != kernel) {
+                let schedule = offer.and_then(|(schedule, _)| *schedule);
+                candidates.push(Candidate {
+                    kernel,
+                    schedule,
+                    is_default: leads.is_some(),
+                });
+                self.offered.insert(kernel);
+            }
+        }
+        Ok(candidates)
+    }
+
+    /// The first candidate is the device's own choice.
+    fn choose(&mut self, job: &Job, case: &Case, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
+        if !self.filters.is_empty() || self.scope.depth == Depth::Full {
+            let matches =
+                |kernel: &str, text: &String| job.name.contains(text) || kernel.contains(text);
+            candidates.retain(|c| self.filters.iter().all(|text| matches(c.kernel, text)));
+            return candidates;
+        }
+        let sparing = self.scope.depth == Depth::Quick && self.scope.is_emulated();
+        let (traits, first) = (traits(case), candidates[0].kernel);
+        let mut extras = 0;
+        candidates.retain(
+            |&Candidate {
+                 kernel, is_default, ..
+             }| match &job.spread {
+                Spread::Every => is_default || !sparing,
+                Spread::Defaults => kernel == first || (is_default && !sparing),
+                Spread::Once(label) => self.experience.insert((kernel, label.clone())),
+                Spread::Novel if kernel != first && sparing && extras > 0 => false,
+                Spread::Novel => {
+                    let known = self.experience.len();
+                    self.experience
+                        .extend(traits.iter().map(|name| (kernel, name.clone())));
+                    let is_new = self.experience.len() > known;
+                    extras += usize::from(is_new && kernel != first);
+                    is_new || kernel == first
+                }
+            },
+        );
+        candidates
+    }
+}
+
+/// What a kernel could get wrong about a case.
+fn traits(case: &Case) -> Vec<String> {
+    let tensors = case
+        .tensors
+        .iter()
+        .map(|(name, array)| format!("{name} {}", array.dtype()));
+    let options = case.settings.entries().map(|(name, value)| match name {
+        "causal" => format!("{name} {value}"),
+        _ => format!("{name} {}", value.starts_with('-')),
+    });
+    let staging = case.staging.clone().unwrap_or_default();
+    let flags = [
+        format!("lse {}", staging.without_lse),
+        format!("v in k {}", staging.v_in_k),
+        format!("strided {}", staging.placements.is_empty()),
+    ];
+    let demand = staging.demand;
+    (tensors
+        .chain(options)
+        .chain(flags)
+        .map(|name| format!("{name} {demand:?}")))
+    .collect()
+}
