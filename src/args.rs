@@ -3,16 +3,6 @@
 //!
 //! Addresses are 0 for an absent tensor. Strides are in bytes, and 0 on an axis with one index.
 
-/// The C++ spelling of a field's type, and for a struct its whole definition.
-#[cfg(build_script)]
-pub trait Cpp {
-    const NAME: &'static str;
-    /// The array bound that follows a field's name.
-    fn bound() -> String {
-        String::new()
-    }
-}
-
 macro_rules! shared_structs {
     ($($(#[$doc:meta])* struct $name:ident { $($(#[$about:meta])* $field:ident: $type:ty,)* })*) => {
         $(
@@ -22,48 +12,43 @@ macro_rules! shared_structs {
             pub struct $name {
                 $($(#[$about])* pub $field: $type,)*
             }
-
-            #[cfg(build_script)]
-            impl Cpp for $name {
-                const NAME: &'static str = stringify!($name);
-            }
         )*
-
-        /// The C++ definitions of all the structs.
-        #[cfg(build_script)]
-        pub fn cpp_structs() -> String {
-            let mut text = String::new();
-            $(
-                let name = stringify!($name);
-                text += &format!("struct {name} {{\n");
-                $(text += &format!(
-                    "  {} {}{};\n", <$type>::NAME, stringify!($field), <$type>::bound());)*
-                text += &format!("}};\nstatic_assert(sizeof({name}) == {});\n", size_of::<$name>());
-                $(text += &format!(
-                    "static_assert(__builtin_offsetof({name}, {}) == {});\n",
-                    stringify!($field), std::mem::offset_of!($name, $field));)*
-            )*
-            text
-        }
+        also_in_cpp! { structs $($name { $($field: $type,)* })* }
     };
 }
 
-/// The longest sequence, and the most rows of a packed tensor. With [`FAR`], it keeps all
-/// arithmetic on positions within `i32`.
-pub const MAX_LENGTH: i32 = 1 << 29;
+macro_rules! shared_constants {
+    ($($(#[$doc:meta])* $name:ident: $type:ty = $value:expr;)*) => {
+        $($(#[$doc])* pub const $name: $type = $value;)*
+        also_in_cpp! { constants $($name: $type,)* }
+    };
+}
 
-/// A distance from a query's position that lies beyond every key.
-pub const FAR: i32 = 1 << 30;
+shared_constants! {
+    /// The longest sequence, and the most rows of a packed tensor. With [`FAR`], it keeps all
+    /// arithmetic on positions within `i32`.
+    MAX_LENGTH: i32 = 1 << 29;
+    /// A distance from a query's position that lies beyond every key.
+    FAR: i32 = 1 << 30;
+    /// The most partial results that one launch merges.
+    MAX_MERGE_PARTS: usize = 32;
+    /// The alignment of [`Grid::workspace`] in bytes.
+    WORKSPACE_ALIGNMENT: usize = 256;
 
-/// The most partial results that one launch merges.
-pub const MAX_MERGE_PARTS: usize = 32;
+    // Values of the `dtype` fields.
+    TYPE_F16: i32 = 0;
+    TYPE_BF16: i32 = 1;
+    TYPE_F32: i32 = 2;
+    TYPE_I32: i32 = 3;
+    TYPE_BOOL: i32 = 4;
 
-/// Values of the `dtype` fields.
-pub const TYPE_F16: i32 = 0;
-pub const TYPE_BF16: i32 = 1;
-pub const TYPE_F32: i32 = 2;
-pub const TYPE_I32: i32 = 3;
-pub const TYPE_BOOL: i32 = 4;
+    /// GPU kernels fold a scale from this to its reciprocal into the softmax's exponent.
+    #[cfg(any(feature = "hip", feature = "cuda"))]
+    LEAST_FOLDED_SCALE: f32 = 1e-18;
+    /// A split's output row in a GPU's workspace is padded to a multiple of this many values.
+    #[cfg(any(feature = "hip", feature = "cuda"))]
+    SPLIT_ROW_MULTIPLE: i32 = 8;
+}
 
 shared_structs! {
     /// A tensor with a row per sequence, token and head. A packed one has no `batch` stride. In a
@@ -118,12 +103,19 @@ shared_structs! {
         /// Scratch memory, aligned to `WORKSPACE_ALIGNMENT`.
         workspace: u64,
         /// The number of this launch's first workgroup, when a grid takes several launches.
-        first_workgroup: u64,
+        first_workgroup: i32,
         /// Query tiles per sequence, or in all when packed.
         query_tiles: i32,
         /// How many heads run together, so that their keys and values share the last-level cache.
         heads_per_group: i32,
         splits: i32,
+        /// Nonzero where a tensor's rows can be moved 16 bytes at a time.
+        wide_q: i32,
+        wide_k: i32,
+        wide_v: i32,
+        wide_out: i32,
+        /// Nonzero if keys and values are wide, and each eight of them lie evenly spaced, upwards.
+        regular_kv: i32,
     }
 
     /// One attention call.
@@ -187,6 +179,3 @@ shared_structs! {
         dtype: i32,
     }
 }
-
-/// The alignment of [`Grid::workspace`] in bytes.
-pub const WORKSPACE_ALIGNMENT: usize = 256;

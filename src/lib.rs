@@ -4,6 +4,11 @@
 //! arrays. [`Device::plan`] and [`Plan::launch`] work on device memory and streams, the caller's
 //! own included, and neither allocate nor synchronise when they launch.
 
+/// The build script's macro of this name writes the C++ twin of what `args` defines.
+macro_rules! also_in_cpp {
+    ($($definitions:tt)*) => {};
+}
+
 pub mod accuracy;
 mod args;
 mod backend;

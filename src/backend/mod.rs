@@ -1,6 +1,8 @@
 //! What every kind of device provides. Back ends know nothing of each other.
 
 pub(crate) mod cpu;
+#[cfg(feature = "hip")]
+mod hip;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +14,12 @@ use crate::{DeviceId, DeviceInfo, Error, Result};
 /// A runtime's stream or event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Handle(pub usize);
+
+impl Handle {
+    pub fn pointer<T>(self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
 
 /// One device's memory, queues and kernels. The owning wrappers are in [`crate::device`].
 ///
@@ -68,6 +76,9 @@ pub(crate) trait Prepared: Send + Sync {
 pub(crate) fn open(device: DeviceId) -> Result<Arc<dyn Backend>> {
     match device {
         DeviceId::Cpu => Ok(cpu::open()),
+        #[cfg(feature = "hip")]
+        DeviceId::Hip(ordinal) => hip::open(ordinal),
+        #[cfg(not(feature = "hip"))]
         DeviceId::Hip(_) => Err(not_compiled(device, "hip")),
         DeviceId::Cuda(_) => Err(not_compiled(device, "cuda")),
     }
@@ -75,7 +86,11 @@ pub(crate) fn open(device: DeviceId) -> Result<Arc<dyn Backend>> {
 
 /// The GPUs that are present. A kind with none gives its device 0, which says why when opened.
 pub(crate) fn gpus() -> impl Iterator<Item = DeviceId> {
-    let (hip_count, cuda_count) = (0, 0);
+    #[cfg(feature = "hip")]
+    let hip_count = hip::device_count();
+    #[cfg(not(feature = "hip"))]
+    let hip_count = 0;
+    let cuda_count = 0;
     (0..hip_count.max(1))
         .map(DeviceId::Hip)
         .chain((0..cuda_count.max(1)).map(DeviceId::Cuda))

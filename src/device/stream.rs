@@ -43,7 +43,7 @@ impl Stream {
 
     /// The runtime's handle.
     pub fn as_raw(&self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(self.handle.0)
+        self.handle.pointer()
     }
 
     /// The device that runs the work.

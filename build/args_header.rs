@@ -1,0 +1,67 @@
+//! Writes the C++ twin of `src/args.rs`, which asserts every size and offset that Rust chose.
+
+macro_rules! also_in_cpp {
+    (structs $($name:ident { $($field:ident: $type:ty,)* })*) => {
+        pub fn structs() -> Vec<super::Struct> {
+            vec![$(super::Struct {
+                name: stringify!($name),
+                size: size_of::<$name>(),
+                fields: vec![$(
+                    (stringify!($field), stringify!($type), std::mem::offset_of!($name, $field))
+                ),*],
+            }),*]
+        }
+    };
+    (constants $($name:ident: $type:ty,)*) => {
+        pub fn constants() -> Vec<(&'static str, &'static str, String)> {
+            vec![$((stringify!($name), stringify!($type), format!("{:?}", $name))),*]
+        }
+    };
+}
+
+#[path = "../src/args.rs"]
+mod args;
+
+pub struct Struct {
+    name: &'static str,
+    size: usize,
+    /// The name, Rust type and offset of each.
+    fields: Vec<(&'static str, &'static str, usize)>,
+}
+
+pub fn text() -> String {
+    let mut text = String::from(
+        "// Generated from src/args.rs, which documents it.\n#pragma once\n\n\
+         #include \"common/portable.hpp\"\n\nnamespace waveattn {\n\n",
+    );
+    for (name, rust_type, value) in args::constants() {
+        let cpp_type = rust_type.replace("usize", "i32");
+        text += &format!("constexpr {cpp_type} {} = {value};\n", constant_name(name));
+    }
+    for Struct { name, size, fields } in args::structs() {
+        text += &format!("\nstruct {name} {{\n");
+        for (field, rust_type, _) in &fields {
+            text += &format!("  {};\n", declaration(field, rust_type));
+        }
+        text += &format!("}};\nstatic_assert(sizeof({name}) == {size});\n");
+        for (field, _, offset) in &fields {
+            text += &format!("static_assert(__builtin_offsetof({name}, {field}) == {offset});\n");
+        }
+    }
+    text + "\n}  // namespace waveattn\n"
+}
+
+/// `portable.hpp` gives C++ the names of Rust's scalar types, so only arrays need translating.
+fn declaration(field: &str, rust_type: &str) -> String {
+    match rust_type.trim_matches(['[', ']']).split_once(';') {
+        Some((element, length)) => format!("{element} {field}[{}]", constant_name(length.trim())),
+        None => format!("{rust_type} {field}"),
+    }
+}
+
+/// `MAX_LENGTH` becomes `kMaxLength`.
+fn constant_name(name: &str) -> String {
+    name.split('_').fold("k".into(), |camel, word| {
+        camel + &word[..1] + &word[1..].to_lowercase()
+    })
+}

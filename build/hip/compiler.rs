@@ -1,0 +1,125 @@
+//! Finds a compiler that can build the RDNA kernels.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::build::jobs::{Compiler, Job};
+use crate::build::{Result, out_dir, setting};
+
+/// The kernels use no ROCm header or device library, so hipcc and a stock clang both take these.
+/// Code object 5 loads on every ROCm 6 and 7.
+const FLAGS: &str = "-x hip --cuda-device-only --no-gpu-bundle-output -nogpuinc -nogpulib \
+                     -fuse-cuid=none -mcode-object-version=5 -std=c++20 -O3 -Wall";
+
+/// It uses the builtins and the language features that old compilers lack.
+const PROBE: &str = "#include \"rdna/wmma.hpp\"\nusing namespace waveattn;\n\
+    WAVEATTN_KERNEL(32) probe(u64 at) {\n\
+      const Fragment operand = join_halves(GuardedRange(at, 64).load(lane_id()));\n\
+      store_global(at, mma<kTypeBf16>(operand, operand, Accumulator{}));\n\
+    }\n";
+
+const NEWEST_CLANG: u32 = 30;
+const OLDEST_CLANG: u32 = 19;
+
+pub struct HipCompiler {
+    compiler: Compiler,
+    flags: Vec<String>,
+}
+
+impl HipCompiler {
+    /// The first candidate that compiles a probe for every target. A version number proves little:
+    /// distributions ship a hipcc that is too old, and a clang without its linker.
+    pub fn find(targets: &[&str]) -> Result<Self> {
+        let mut refusals = String::new();
+        for program in candidates() {
+            let Some(compiler) = Self::identify(&program) else {
+                continue;
+            };
+            let probe = |target| compiler.job(target, "probe", PROBE.into(), false);
+            match targets
+                .iter()
+                .try_for_each(|target| compiler.compiler.run(&probe(target)))
+            {
+                Ok(()) => return Ok(compiler),
+                Err(log) => {
+                    let cause = log.lines().skip(1).find(|line| line.contains("error"));
+                    refusals += &format!("\n  {}: {}", program.display(), cause.unwrap_or(&log));
+                }
+            }
+        }
+        if refusals.is_empty() {
+            refusals = match setting("WAVEATTN_HIP_COMPILER") {
+                Some(program) => {
+                    format!("\n  WAVEATTN_HIP_COMPILER is {program}, which does not run")
+                }
+                None => "\n  no hipcc or clang was found".into(),
+            };
+        }
+        Err(format!(
+            "the `hip` feature needs a compiler for {}:{refusals}\n\
+             Install clang {OLDEST_CLANG} or newer with its lld (on Debian: apt install clang-22 \
+             lld-22), or the hipcc of ROCm 6.4 or newer. WAVEATTN_HIP_COMPILER names one.",
+            targets.join(", ")
+        ))
+    }
+
+    fn identify(program: &Path) -> Option<Self> {
+        let output = Command::new(program).arg("--version").output().ok()?;
+        let text = String::from_utf8_lossy(&output.stdout);
+        let versions: Vec<&str> = text
+            .lines()
+            .filter(|line| line.contains("version"))
+            .collect();
+        let mut flags: Vec<String> = FLAGS.split_whitespace().map(String::from).collect();
+        if text.contains("HIP version") {
+            flags.insert(0, "--genco".into());
+        }
+        // Users' compilers may warn of more than ours, which must not stop their builds.
+        if setting("WAVEATTN_DENY_WARNINGS").is_some() {
+            flags.push("-Werror".into());
+        }
+        let version = versions.join(", ");
+        let compiler = Compiler {
+            program: program.into(),
+            version,
+            include_dirs: &["hip"],
+        };
+        Some(HipCompiler { compiler, flags })
+    }
+
+    pub fn version(&self) -> &str {
+        &self.compiler.version
+    }
+
+    pub fn job(&self, target: &str, name: &str, source: String, cu_mode: bool) -> Job {
+        let mut flags = self.flags.clone();
+        flags.push(format!("--offload-arch={target}"));
+        flags.extend(cu_mode.then(|| "-mcumode".into()));
+        let output = out_dir().join(format!("hip/{target}/{name}.hsaco"));
+        Job {
+            source_name: format!("{name}.hip"),
+            source,
+            flags,
+            output,
+        }
+    }
+
+    pub fn run_all(&self, jobs: &[Job]) -> Result<String> {
+        self.compiler.run_all(jobs)
+    }
+}
+
+fn candidates() -> Vec<PathBuf> {
+    if let Some(program) = setting("WAVEATTN_HIP_COMPILER") {
+        return vec![program.into()];
+    }
+    let rocm = PathBuf::from(setting("ROCM_PATH").unwrap_or_else(|| "/opt/rocm".into()));
+    let clangs = (OLDEST_CLANG..=NEWEST_CLANG)
+        .rev()
+        .map(|major| format!("clang-{major}").into());
+    [rocm.join("bin/hipcc"), "hipcc".into()]
+        .into_iter()
+        .chain(clangs)
+        .chain(["clang".into()])
+        .collect()
+}

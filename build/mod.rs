@@ -1,0 +1,39 @@
+//! The steps that the GPU back ends share, and the order in which they run.
+
+mod args_header;
+#[cfg(feature = "hip")]
+mod hip;
+mod jobs;
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+/// The error is a message for the person who is building.
+pub type Result<T> = std::result::Result<T, String>;
+
+pub fn kernels() -> Result<()> {
+    write(&out_dir().join("generated/args.hpp"), args_header::text())?;
+    #[cfg(feature = "hip")]
+    hip::build()?;
+    Ok(())
+}
+
+pub fn out_dir() -> PathBuf {
+    env::var_os("OUT_DIR").expect("cargo sets OUT_DIR").into()
+}
+
+/// An environment variable that steers the build. Empty counts as unset.
+pub fn setting(name: &str) -> Option<String> {
+    println!("cargo::rerun-if-env-changed={name}");
+    env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
+}
+
+pub fn write(path: &Path, contents: impl AsRef<[u8]>) -> Result<()> {
+    (path.parent().map_or(Ok(()), fs::create_dir_all))
+        .and_then(|()| fs::write(path, contents))
+        .map_err(|error| format!("cannot write {}: {error}", path.display()))
+}

@@ -1,0 +1,66 @@
+// Which keys the causal flag, the windows and the length leave visible.
+#pragma once
+
+#include "common/sequence.hpp"
+
+namespace waveattn {
+
+// The half-open range `begin..end`, which is empty unless `begin < end`.
+struct Range {
+  int begin;
+  int end;
+
+  WAVEATTN_FN bool contains(int index) const { return begin <= index && index < end; }
+  WAVEATTN_FN bool covers(Range other) const { return begin <= other.begin && other.end <= end; }
+  WAVEATTN_FN bool meets(Range other) const {
+    return greater(begin, other.begin) < lesser(end, other.end);
+  }
+};
+
+// The band of one sequence.
+struct Visibility {
+  Band band;
+  int shift;
+  int key_count;
+
+  WAVEATTN_FN Visibility(const Band& band, const Sequence& sequence)
+      : band(band),
+        shift(band.bottom_right ? sequence.keys.count - sequence.queries.count : 0),
+        key_count(sequence.keys.count) {}
+
+  WAVEATTN_FN Range seen_by(int query) const { return seen_by_any(query, query); }
+
+  // Tiles outside this range are skipped.
+  WAVEATTN_FN Range seen_by_any(int first_query, int last_query) const {
+    return {greater(first_query + shift + band.lower, 0),
+            lesser(last_query + shift + band.upper + 1, key_count)};
+  }
+
+  // Tiles inside this range need no mask.
+  WAVEATTN_FN Range seen_by_all(int first_query, int last_query) const {
+    return seen_by_any(last_query, first_query);
+  }
+
+  // ALiBi's `|position - key|`.
+  WAVEATTN_FN float distance(int query, int key) const {
+    return float_abs(static_cast<float>(query + shift + band.offset - key)) + band.excess;
+  }
+};
+
+// The tiles of `tile_keys` keys that hold any of `keys`.
+WAVEATTN_FN Range tiles_holding(Range keys, int tile_keys) {
+  if (keys.begin >= keys.end) return {0, 0};
+  return {static_cast<int>(static_cast<u32>(keys.begin) / tile_keys),
+          divide_up(keys.end, tile_keys)};
+}
+
+// One of `splits` nearly equal parts of `tiles`.
+WAVEATTN_FN Range split_of(Range tiles, int split, int splits) {
+  const u32 count = tiles.end - tiles.begin;
+  const int each = static_cast<int>(count / splits);
+  const int longer = static_cast<int>(count) - each * splits;
+  const int begin = tiles.begin + split * each + lesser(split, longer);
+  return {begin, begin + each + (split < longer)};
+}
+
+}  // namespace waveattn

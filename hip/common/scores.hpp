@@ -1,0 +1,27 @@
+// What happens to a dot product before softmax.
+#pragma once
+
+#include "common/tensor.hpp"
+
+namespace waveattn {
+
+// Whether scores must be formed one by one. Otherwise softmax takes the raw dot products and folds
+// the scale into its exponent, which needs a positive scale of ordinary size.
+WAVEATTN_FN bool modifies_scores(const AttentionArgs& args) {
+  const bool foldable = args.scale >= kLeastFoldedScale && args.scale <= 1 / kLeastFoldedScale;
+  return !foldable || args.softcap != 0 || args.alibi_slopes.address || args.mask.address;
+}
+
+// `cap * tanh(score / cap)`, to a few ulps of the result however large the cap is.
+WAVEATTN_FN float soft_cap(float score, float cap, float inverse_cap) {
+  const float x = float_abs(score * inverse_cap);
+  const float x2 = x * x;
+  // The exponential form cancels near zero, where the series' next term is under an ulp.
+  const float series =
+      1 + x2 * (-1.f / 3 + x2 * (2.f / 15 + x2 * (-17.f / 315 + x2 * (62.f / 2835))));
+  const float decay = fast_exp2(x * (-2 * kLog2E));
+  const float magnitude = cap * ((1 - decay) * fast_reciprocal(1 + decay));
+  return x < 0.3f ? score * series : (score < 0 ? -magnitude : magnitude);
+}
+
+}  // namespace waveattn

@@ -1,0 +1,76 @@
+// Finds a sequence's queries and keys. Lengths, offsets and page numbers come from device memory
+// that nobody has checked, so each is clamped here, and no kernel reads them any other way.
+#pragma once
+
+#include "common/tensor.hpp"
+
+namespace waveattn {
+
+// Consecutive tokens along a tensor's token axis.
+struct Span {
+  int first;
+  int count;
+};
+
+WAVEATTN_FN int packed_offset(const Table& offsets, int index, int total) {
+  return clamped(load_uniform(entry_address(offsets, index)), 0, total);
+}
+
+WAVEATTN_FN Span token_span(const Table& offsets, int batch, int stored) {
+  if (!offsets.address) return {0, stored};
+  const int first = packed_offset(offsets, batch, stored);
+  return {first, greater(packed_offset(offsets, batch + 1, stored) - first, 0)};
+}
+
+// One sequence of a call. A whole wave must ask for the same one.
+struct Sequence {
+  int batch;
+  Span queries;
+  Span keys;
+
+  WAVEATTN_FN Sequence(const Sequences& all, int batch)
+      : batch(batch),
+        queries(token_span(all.cu_seqlens_q, batch, all.len_q)),
+        keys(token_span(all.cu_seqlens_k, batch, all.len_k)) {
+    if (all.kv_lens.address) {
+      keys.count = clamped(load_uniform(entry_address(all.kv_lens, batch)), 0, keys.count);
+    }
+  }
+};
+
+// What a slot of the block table holds. The slot must be one that a valid key lies in.
+WAVEATTN_FN int read_page(const Sequences& all, int batch, int slot) {
+  return load_global<int>(entry_address(all.block_table, batch, slot));
+}
+
+// Apart from `read_page`, so that a kernel can read a page number long before it needs it.
+WAVEATTN_FN int safe_page(const Sequences& all, int page) {
+  return static_cast<int>(lesser<u32>(page, all.pages - 1));
+}
+
+// A sequence, and one of the tiles that its rows are cut into.
+struct SequenceTile {
+  int batch;
+  int tile;
+};
+
+// Numbers the row tiles of a packed batch without a prefix sum: sequence `b` starts at
+// `offset[b] * rows_per_query / tile_rows + b`. That leaves at most one unused tile a sequence,
+// which lies past its rows, and `len_q * rows_per_query / tile_rows + batch` tiles in all.
+WAVEATTN_FN SequenceTile find_packed_tile(const Sequences& all, int tile, int rows_per_query,
+                                          int tile_rows) {
+  SequenceTile found = {0, tile};
+  for (int end = all.batch; end - found.batch > 1;) {
+    const int middle = (found.batch + end) / 2;
+    const u32 rows_before = packed_offset(all.cu_seqlens_q, middle, all.len_q) * rows_per_query;
+    const int first_tile = static_cast<int>(rows_before / tile_rows) + middle;
+    if (first_tile <= tile) {
+      found = {middle, tile - first_tile};
+    } else {
+      end = middle;
+    }
+  }
+  return found;
+}
+
+}  // namespace waveattn

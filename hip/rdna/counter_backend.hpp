@@ -1,0 +1,63 @@
+// The pipeline's signals as LDS counters that only ever grow.
+#pragma once
+
+#include "common/pipeline.hpp"
+#include "rdna/sync.hpp"
+
+namespace waveattn {
+
+// `kProducers` and `kConsumers` count waves. Every lane of a wave makes each call.
+template <int kStages, int kProducers, int kConsumers>
+struct AmdCounterBackend {
+  using BarrierStorage = u32;
+  using Handle = u32*;
+  static constexpr int kNumStages = kStages;
+
+  BarrierStorage* full;
+  BarrierStorage* empty;
+
+  WAVEATTN_FN explicit AmdCounterBackend(BarrierStorage* base)
+      : full(base), empty(base + kStages) {}
+
+  static constexpr int storage_elems() { return 2 * kStages; }
+
+  // The exception: one thread calls this. The counts are part of the type, so others are a trap.
+  WAVEATTN_FN void init_barriers(int producers, int consumers) const {
+    if (producers != kProducers || consumers != kConsumers) abort_kernel();
+    for (int stage = 0; stage < kStages; ++stage) full[stage] = empty[stage] = 0;
+  }
+
+  WAVEATTN_FN bool try_full(int stage, u32 phase) const {
+    return has_reached(full_handle(stage), (phase + 1) * kProducers);
+  }
+
+  WAVEATTN_FN bool try_empty(int stage, u32 phase) const {
+    return has_reached(empty_handle(stage), (phase - 1) * kConsumers);
+  }
+
+  template <u32 kTicks = 0>
+  WAVEATTN_FN void wait_full(int stage, u32 phase) const {
+    poll_until([&] { return try_full(stage, phase); });
+  }
+
+  template <u32 kTicks = 0>
+  WAVEATTN_FN void wait_empty(int stage, u32 phase) const {
+    poll_until([&] { return try_empty(stage, phase); });
+  }
+
+  WAVEATTN_FN void arrive_full(int stage) const { arrive(full_handle(stage)); }
+  WAVEATTN_FN void arrive_empty(int stage) const { arrive(empty_handle(stage)); }
+
+  WAVEATTN_FN Handle full_handle(int stage) const { return full + stage; }
+  WAVEATTN_FN Handle empty_handle(int stage) const { return empty + stage; }
+
+ private:
+  WAVEATTN_FN static void arrive(Handle counter) {
+    syncwarp();
+    if (lane_id() == 0) release_and_count(counter);
+  }
+};
+
+static_assert(PipelineBackend<AmdCounterBackend<2, 1, 1>>);
+
+}  // namespace waveattn

@@ -1,0 +1,85 @@
+// Turns a lane's eight dot products into scores: the scale, the cap, ALiBi, the mask and the band.
+#pragma once
+
+#include "common/scores.hpp"
+#include "rdna/wmma.hpp"
+#include "rdna/work.hpp"
+
+namespace waveattn {
+
+// `kGeneral` kernels decide at run time whether scores are modified; the others never modify them.
+template <int kDtype, bool kGeneral>
+class ScoreRules {
+ public:
+  WAVEATTN_FN explicit ScoreRules(const Work& work)
+      : work_(work), modifies_(kGeneral && uniform(modifies_scores(work.args))) {}
+
+  WAVEATTN_FN bool modifies() const { return modifies_; }
+  // What a score of 1 is worth in natural logarithms, and in powers of two.
+  WAVEATTN_FN float unit() const { return modifies_ ? 1.f : work_.args.scale; }
+  WAVEATTN_FN float slope() const { return unit() * kLog2E; }
+
+  // `scores` are of the 16 keys from `first_key`. Only at an edge can the band hide any of them.
+  WAVEATTN_FN void apply(Accumulator& scores, Row row, int first_key, bool at_edge) const {
+    const int key = first_key + 8 * unhoisted(lane_half());
+    if (modifies_) modify(scores, row, key);
+    if (!at_edge) return;
+    const Range seen = work_.visibility.seen_by(row.query);
+    const Range own = {seen.begin - key, seen.end - key};
+    WAVEATTN_UNROLL
+    for (int i = 0; i < 8; ++i) scores[i] = own.contains(i) ? scores[i] : -kInfinity;
+  }
+
+ private:
+  WAVEATTN_FN void modify(Accumulator& scores, Row row, int key) const {
+    const AttentionArgs& args = work_.args;
+    scores *= args.scale;
+    if (args.softcap != 0) {
+      const float inverse_cap = fast_reciprocal(args.softcap);
+      WAVEATTN_UNROLL
+      for (int i = 0; i < 8; ++i) scores[i] = soft_cap(scores[i], args.softcap, inverse_cap);
+    }
+    if (args.alibi_slopes.address) {
+      const float slope = load_float(entry_address(args.alibi_slopes, row.head), args.alibi_dtype);
+      WAVEATTN_UNROLL
+      for (int i = 0; i < 8; ++i)
+        scores[i] -= slope * work_.visibility.distance(row.query, key + i);
+    }
+    if (!args.mask.address) return;
+    if (args.mask_dtype == kTypeBool) {
+      const auto keep = load_mask<u8>(row, key);
+      WAVEATTN_UNROLL
+      for (int i = 0; i < 8; ++i) scores[i] = keep[i] ? scores[i] : -kInfinity;
+    } else if (args.mask_dtype == kTypeF32) {
+      scores += load_mask<float>(row, key);
+    } else {
+      const auto added = load_mask<u16>(row, key);
+      WAVEATTN_UNROLL
+      for (int i = 0; i < 8; ++i) scores[i] += widen_half(added[i], kDtype);
+    }
+  }
+
+  // Keys past the sequence's end get the last key's entry; the band then hides them.
+  template <class Entry>
+  WAVEATTN_FN Vector<Entry, 8> load_mask(Row row, int key) const {
+    using Entries = Vector<Entry, 8>;
+    const Rows& mask = work_.args.mask;
+    const int last_key = work_.sequence.keys.count - 1;
+    u64 address = work_.address_in(mask, row) + byte_offset(lesser(key, last_key), mask.element);
+    const bool in_one_piece = mask.element == sizeof(Entry) && key + 7 <= last_key &&
+                              address % lesser<u64>(sizeof(Entries), kOctetBytes) == 0;
+    if (!any_lane(!in_one_piece)) return load_global<Entries>(address);
+    Entries entries;
+    WAVEATTN_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      entries[i] = load_global<Entry>(address);
+      address += key + i < last_key ? mask.element : 0;
+    }
+    return entries;
+  }
+
+  const Work& work_;
+  bool modifies_;
+};
+
+}  // namespace waveattn
