@@ -87,6 +87,20 @@ pub enum Error {
         bytes: usize,
     },
 
+    /// A [`KvCache`](crate::KvCache) has no room for the new tokens. It is unchanged.
+    #[error(
+        "the cache needs {needed} {resource}, but has room for {available}: truncate a sequence, or make a larger cache"
+    )]
+    #[non_exhaustive]
+    CacheFull {
+        /// What ran out: one sequence's tokens, or the pool's pages.
+        resource: String,
+        /// How many the call needed.
+        needed: usize,
+        /// How many there are.
+        available: usize,
+    },
+
     /// The GPU runtime refused a call, or reported that earlier work failed.
     #[error("{call} failed on {device} with status {status}: {message}")]
     #[non_exhaustive]

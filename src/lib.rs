@@ -24,7 +24,7 @@ mod problem;
 pub mod reference;
 mod tensor;
 
-pub use device::{Buffer, Device, DeviceArray, Event, Plan, Stream};
+pub use device::{Buffer, Device, DeviceArray, Event, KvCache, KvCacheConfig, Plan, Stream, merge};
 pub use device_info::{DeviceId, DeviceInfo};
 pub use dtype::{DType, Element, Float};
 pub use error::{Error, Result};

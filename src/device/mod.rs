@@ -2,6 +2,8 @@
 
 mod array;
 mod buffer;
+mod kv_cache;
+mod merge;
 mod plan;
 mod stream;
 
@@ -11,6 +13,8 @@ use std::sync::Arc;
 pub use array::DeviceArray;
 pub(crate) use array::host_array;
 pub use buffer::Buffer;
+pub use kv_cache::{KvCache, KvCacheConfig};
+pub use merge::merge;
 pub use plan::Plan;
 pub use stream::{Event, Stream};
 

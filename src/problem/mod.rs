@@ -4,7 +4,7 @@ mod bind;
 mod indices;
 mod shapes;
 
-pub(crate) use bind::{dtype_code, rows, table};
+pub(crate) use bind::{dtype_code, lse_rows, rows, table};
 pub(crate) use indices::check_indices;
 pub(crate) use shapes::{expect_dtype, expect_shape};
 
