@@ -1,6 +1,5 @@
 //! A value per lane, and loops over lanes compiled for the host's widest vectors.
 
-use std::array;
 use std::sync::LazyLock;
 
 pub(crate) const LANES: usize = 32;
@@ -58,8 +57,13 @@ pub(crate) fn lanes_in(mut mask: u32) -> impl Iterator<Item = usize> {
     })
 }
 
+#[inline(always)]
 pub(crate) fn widen(values: &Lanes) -> [u64; LANES] {
-    array::from_fn(|lane| values[lane].into())
+    let mut wide = [0; LANES];
+    for lane in 0..LANES {
+        wide[lane] = values[lane].into();
+    }
+    wide
 }
 
 #[derive(Clone, Copy)]

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def matmul(a, b, c, rows: int, columns: int, depth: int, TILE: tl.constexpr) -> None:
+def matmul(a: tl.tensor, b: tl.tensor, c: tl.tensor, rows: int, columns: int, depth: int, TILE: tl.constexpr) -> None:
     """c = a @ b in f32, with masks on every edge."""
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
@@ -23,10 +23,10 @@ def matmul(a, b, c, rows: int, columns: int, depth: int, TILE: tl.constexpr) -> 
 
 @triton.jit
 def attention(
-    q,
-    k,
-    v,
-    out,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
     keys: int,
     scale_log2: float,
     HEAD: tl.constexpr,

@@ -7,11 +7,11 @@ use super::undefined::{Origin, propagate};
 use crate::fault::Checked;
 use crate::isa::float::{flush, from_f16, saturate, to_f16};
 use crate::isa::instruction::{Alu, Destination, Operand, Part, Source, View};
-use crate::isa::ops::Type;
+use crate::isa::ops::{Flow, Type, Vectorized};
 use crate::simd::{LANES, Lanes, has_lane, lanes_in, nonzero_lanes, per_lane, vectorized, widen};
 
 /// Up to 64 bits of one lane, and which of them are undefined.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Value {
     bits: u64,
     undefined: u64,
@@ -30,37 +30,33 @@ impl Value {
 
 /// One lane's result and flag.
 #[inline(always)]
-fn evaluate(alu: &Alu, flushes: bool, mut values: [u64; 4], undefined: [u64; 4]) -> (Value, Value) {
+fn evaluate(alu: &Alu, flushes: bool, values: [u64; 4]) -> (u64, bool) {
+    if flushes || alu.clamp {
+        evaluate_modified(alu, flushes, values)
+    } else {
+        (alu.operation.one_lane)(values)
+    }
+}
+
+fn evaluate_modified(alu: &Alu, flushes: bool, mut values: [u64; 4]) -> (u64, bool) {
     let operation = alu.operation;
-    let flushes = flushes
-        && matches!(
-            operation.result,
-            Type::F32 | Type::F16 | Type::Mask | Type::None
-        );
-    if flushes {
-        for (value, _) in values
+    if flushes && operation.flow != Flow::Bits {
+        let floats = values
             .iter_mut()
             .zip(operation.sources)
-            .filter(|(_, ty)| **ty == Type::F32)
-        {
-            *value = flush(f32::from_bits(*value as u32)).to_bits().into();
-        }
+            .filter(|(_, ty)| **ty == Type::F32);
+        floats
+            .for_each(|(value, _)| *value = flush(f32::from_bits(*value as u32)).to_bits().into());
     }
-    let (mut bits, flag) = (operation.one_lane)(values);
-    if flushes || alu.clamp {
-        bits = apply_output_modifiers(alu, flushes, bits as u32).into();
-    }
-    let (undefined, flag_undefined) = if undefined == [0; 4] {
-        (0, false)
-    } else {
-        propagate(operation, values, undefined)
-    };
+    let (bits, flag) = (operation.one_lane)(values);
+    let is_float = matches!(operation.result, Type::F32 | Type::F16 | Type::PackedF16);
     (
-        Value { bits, undefined },
-        Value {
-            bits: flag.into(),
-            undefined: flag_undefined.into(),
+        if is_float {
+            apply_output_modifiers(alu, flushes, bits as u32).into()
+        } else {
+            bits
         },
+        flag,
     )
 }
 
@@ -73,8 +69,8 @@ fn apply_output_modifiers(alu: &Alu, flushes: bool, bits: u32) -> u32 {
             clamp(flush(f32::from_bits(bits) * alu.scale.unwrap_or(1.0))).to_bits()
         }
         Type::F32 => clamp(f32::from_bits(bits)).to_bits(),
-        Type::F16 | Type::PackedF16 => clamp_half(bits) | clamp_half(bits >> 16) << 16,
-        _ => bits,
+        Type::PackedF16 => clamp_half(bits) | clamp_half(bits >> 16) << 16,
+        _ => clamp_half(bits),
     }
 }
 
@@ -115,7 +111,18 @@ impl Registers {
                 undefined: undefined[index],
             } = self.uniform_value(source, &mut origin);
         }
-        let (result, flag) = evaluate(alu, self.flushes, values, undefined);
+        let (bits, flag) = evaluate(alu, self.flushes, values);
+        let defined = undefined[0] | undefined[1] | undefined[2] == 0;
+        let (undefined, flag_undefined) = if defined {
+            (0, false)
+        } else {
+            propagate(alu.operation, values, undefined)
+        };
+        let result = Value { bits, undefined };
+        let flag = Value {
+            bits: flag.into(),
+            undefined: flag_undefined.into(),
+        };
         if let Destination::Scalar(register) | Destination::ScalarPair(register) = alu.destination {
             self.write_scalar(register, result.word(0, origin))?;
         }
@@ -127,14 +134,15 @@ impl Registers {
         })
     }
 
-    /// Runs `alu` in `lanes`: on whole vectors if that is all it takes, else lane by lane.
+    /// Runs `alu` in `lanes`: directly, if it is a plain operation on defined words.
     #[inline(always)]
     pub fn vector_alu(&mut self, alu: &Alu, lanes: u32, scratch: &mut Scratch) -> Checked<()> {
         let [a, b, c, _] = &alu.sources;
         let undefined = self.undefined_in(a) | self.undefined_in(b) | self.undefined_in(c);
         let simple = undefined & lanes == 0 && !alu.clamp && !self.flushes;
-        let (Some(all_lanes), true) = (&alu.operation.all_lanes, simple) else {
-            return self.lane_by_lane(alu, lanes);
+        let all_lanes = match &alu.operation.all_lanes {
+            Vectorized::Words(all_lanes) if simple => all_lanes,
+            _ => return self.general_vector_alu(alu, lanes),
         };
         let [result, staged_a, staged_b, staged_c] = &mut scratch.0;
         let count = alu.operation.sources.len();
@@ -173,6 +181,16 @@ impl Registers {
             },
             Operand::Constant(_) => 0,
         }
+    }
+
+    #[inline(always)]
+    fn undefined_in_high_word(&self, source: &Source) -> u32 {
+        let next = match (source.view, source.operand) {
+            (View::Pair, Operand::Vector(register)) => Operand::Vector(register + 1),
+            (View::Pair, Operand::Scalar(register)) => Operand::Scalar(register + 1),
+            _ => return 0,
+        };
+        self.undefined_in(&Source::new(next, View::Word))
     }
 
     /// The first word of `source` in every lane, built in `staged` unless a VGPR holds just that.
@@ -258,63 +276,155 @@ impl Registers {
         })
     }
 
+    /// Handles 64-bit operands, flags, modifiers and undefined bits.
     #[inline(never)]
-    fn lane_by_lane(&mut self, alu: &Alu, lanes: u32) -> Checked<()> {
-        let mut origin = Origin::Sgpr(0);
-        let mut values = [[0; LANES]; 4];
-        let mut undefined = [None; 4];
-        for (index, source) in alu
-            .sources
-            .iter()
-            .enumerate()
-            .take(alu.operation.sources.len())
-        {
-            values[index] = self.values(source);
-            undefined[index] = self.undefined_bits(source, lanes, &mut origin);
-        }
-        let defined = undefined.iter().all(Option::is_none);
-        let mut results = [Value::default(); LANES];
-        let mut flags = Value::default();
-        for lane in lanes_in(lanes) {
-            let undefined = match defined {
-                true => [0; 4],
-                false => {
-                    array::from_fn(|index| undefined[index].as_ref().map_or(0, |bits| bits[lane]))
+    fn general_vector_alu(&mut self, alu: &Alu, lanes: u32) -> Checked<()> {
+        let sources = &alu.sources[..alu.operation.sources.len()];
+        vectorized(
+            #[inline(always)]
+            || {
+                let mut values = [[0; LANES]; 4];
+                let mut suspect = 0;
+                for (source, values) in sources.iter().zip(&mut values) {
+                    *values = self.values(source);
+                    suspect |= self.undefined_in(source) | self.undefined_in_high_word(source);
                 }
-            };
-            let (result, flag) = evaluate(
-                alu,
-                self.flushes,
-                array::from_fn(|index| values[index][lane]),
-                undefined,
-            );
-            results[lane] = result;
-            let bit = if alu.flag.is_some() { flag } else { result };
-            flags.bits |= (bit.bits & 1) << lane;
-            flags.undefined |= (bit.undefined & 1) << lane;
-        }
+                let mut results = [0; LANES];
+                let flags = match &alu.operation.all_lanes {
+                    Vectorized::Wide(all_lanes) => all_lanes(&mut results, &values),
+                    _ => evaluate_lanes(alu, self.flushes, lanes, &values, &mut results),
+                };
+                let spoiled = if suspect & lanes == 0 {
+                    None
+                } else {
+                    self.spoiled(alu, suspect & lanes, &values)
+                };
+                self.write_results(alu, lanes, &results, flags, spoiled.as_deref())
+            },
+        )
+    }
 
-        let mut write = |register, part, index| {
-            let words = per_lane(|lane| results[lane].word(index, origin).value);
-            let shadow = (!defined).then(|| Shadow {
-                bits: per_lane(|lane| results[lane].word(index, origin).undefined),
-                origin,
-            });
-            self.write_vector(register, part, lanes, &words, shadow.as_ref());
+    #[inline(never)]
+    fn spoiled(&self, alu: &Alu, lanes: u32, values: &[[u64; LANES]; 4]) -> Option<Box<Spoiled>> {
+        let mut spoiled = Spoiled {
+            bits: [0; LANES],
+            flags: 0,
+            origin: Origin::Sgpr(0),
         };
-        match alu.destination {
-            Destination::Vector(register, part) => write(register, part, 0),
-            Destination::VectorPair(register) => {
-                write(register, Part::Whole, 0);
-                write(register + 1, Part::Whole, 1);
-            }
-            Destination::Mask(register) => self.write_scalar(register, flags.word(0, origin))?,
-            _ => unreachable!("vector operations have vector results"),
+        let undefined = alu
+            .sources
+            .map(|source| self.undefined_bits(&source, lanes, &mut spoiled.origin));
+        if undefined.iter().all(Option::is_none) {
+            return None;
         }
+        let undefined = undefined.map(|bits| bits.unwrap_or([0; LANES]));
+        for lane in lanes_in(lanes) {
+            let (bits, flag) = propagate(
+                alu.operation,
+                column(values, lane),
+                column(&undefined, lane),
+            );
+            spoiled.bits[lane] = bits;
+            spoiled.flags |= u32::from(flag) << lane;
+        }
+        Some(Box::new(spoiled))
+    }
+
+    #[inline(always)]
+    fn write_results(
+        &mut self,
+        alu: &Alu,
+        lanes: u32,
+        results: &[u64; LANES],
+        flags: u32,
+        spoiled: Option<&Spoiled>,
+    ) -> Checked<()> {
+        let (register, part, words) = match alu.destination {
+            Destination::Vector(register, part) => (register, part, 1),
+            Destination::VectorPair(register) => (register, Part::Whole, 2),
+            Destination::Mask(register) => {
+                let mask = |bits| nonzero_lanes(&word_of(bits, 0)) & lanes;
+                let (undefined, origin) = spoiled.map_or((0, Origin::Sgpr(0)), |spoiled| {
+                    (mask(&spoiled.bits), spoiled.origin)
+                });
+                return self.write_scalar(
+                    register,
+                    Scalar {
+                        value: mask(results),
+                        undefined,
+                        origin,
+                    },
+                );
+            }
+            _ => unreachable!("vector operations have vector results"),
+        };
+        for index in 0..words {
+            let shadow = spoiled.map(|spoiled| Shadow {
+                bits: word_of(&spoiled.bits, index),
+                origin: spoiled.origin,
+            });
+            self.write_vector(
+                register + index,
+                part,
+                lanes,
+                &word_of(results, index),
+                shadow.as_ref(),
+            );
+        }
+        let (undefined, origin) = spoiled.map_or((0, Origin::Sgpr(0)), |spoiled| {
+            (spoiled.flags, spoiled.origin)
+        });
         alu.flag.map_or(Ok(()), |register| {
-            self.write_scalar(register, flags.word(0, origin))
+            self.write_scalar(
+                register,
+                Scalar {
+                    value: flags & lanes,
+                    undefined,
+                    origin,
+                },
+            )
         })
     }
+}
+
+/// The undefined part of a vector operation's outcome.
+struct Spoiled {
+    bits: [u64; LANES],
+    flags: u32,
+    origin: Origin,
+}
+
+#[inline(always)]
+fn column(sources: &[[u64; LANES]; 4], lane: usize) -> [u64; 4] {
+    [
+        sources[0][lane],
+        sources[1][lane],
+        sources[2][lane],
+        sources[3][lane],
+    ]
+}
+
+#[inline(always)]
+fn word_of(values: &[u64; LANES], index: u16) -> Lanes {
+    per_lane(|lane| (values[lane] >> (32 * index)) as u32)
+}
+
+/// Returns the lanes' flags.
+#[inline(never)]
+fn evaluate_lanes(
+    alu: &Alu,
+    flushes: bool,
+    lanes: u32,
+    values: &[[u64; LANES]; 4],
+    results: &mut [u64; LANES],
+) -> u32 {
+    let mut flags = 0;
+    for lane in lanes_in(lanes) {
+        let (result, flag) = evaluate(alu, flushes, column(values, lane));
+        results[lane] = result;
+        flags |= u32::from(flag) << lane;
+    }
+    flags
 }
 
 #[inline(always)]

@@ -136,14 +136,19 @@ impl<'a> Port<'a> {
             }
         }
         let payload = registers.send(transfer);
-        let common = self
-            .common_allocation(&targets, transfer.bytes)
-            .filter(|(_, allocation)| allocation.is_writable());
-        for (lane, bytes) in targets.each(transfer.bytes) {
-            let address = targets.addresses[lane];
-            let (_, allocation) = common.map_or_else(|| self.locate(address, bytes, true), Ok)?;
-            allocation.write(address, &payload.lane(lane)[..bytes]);
-            counts.global_bytes_stored += bytes as u64;
+        let common = self.common_allocation(&targets, transfer.bytes);
+        if let Some((_, allocation)) = common.filter(|(_, allocation)| allocation.is_writable()) {
+            with_size!(transfer.bytes, BYTES => for lane in lanes_in(targets.whole) {
+                allocation.write(targets.addresses[lane], &payload.lane(lane)[..BYTES]);
+            });
+            counts.global_bytes_stored +=
+                u64::from(targets.whole.count_ones()) * transfer.bytes as u64;
+        } else {
+            for (lane, bytes) in targets.each(transfer.bytes) {
+                let (_, allocation) = self.locate(targets.addresses[lane], bytes, true)?;
+                allocation.write(targets.addresses[lane], &payload.lane(lane)[..bytes]);
+                counts.global_bytes_stored += bytes as u64;
+            }
         }
         Ok(())
     }

@@ -36,7 +36,9 @@ pub(super) struct Wave {
     pub registers: Registers,
     pub waits: Waits,
     pub executed: u64,
-    /// Recent single-word LDS loads, as (epoch, pc, address), slotted by pc.
+    /// `executed` when it last gave way for running too long.
+    pub last_idle: u64,
+    /// Recent single-word LDS loads, as (epoch, pc, address), newest first.
     pub polls: [(u64, usize, u32); REMEMBERED_POLLS],
     /// Fingerprints of its recent idle states, with their epochs.
     pub idle_states: Vec<(u64, u64)>,
@@ -202,9 +204,11 @@ impl Machine<'_> {
         match op.accesses[0].1 {
             Access::Load(transfer) if transfer.bytes == 4 => {
                 let poll = (self.epoch, wave.pc, first_address);
-                if std::mem::replace(&mut wave.polls[wave.pc % REMEMBERED_POLLS], poll) == poll {
+                if wave.polls.contains(&poll) {
                     return Ok(Next::Yield(State::Idle(self.epoch)));
                 }
+                wave.polls.rotate_right(1);
+                wave.polls[0] = poll;
             }
             Access::Load(_) => {}
             Access::Store(_) => self.epoch += 1,

@@ -22,6 +22,8 @@ pub(super) struct Waits {
     queues: [VecDeque<InFlight>; 3],
     /// The destinations of everything in flight.
     pending: RegisterSet,
+    /// Whether two loads in flight may share a destination.
+    shared: bool,
     lds_loads: u64,
     wmmas: u64,
     /// A wait has left no LDS load in flight, and no vector arithmetic has run since.
@@ -49,6 +51,7 @@ impl Waits {
     pub fn issue(&mut self, queue: Queue, pc: usize, program: &Program, counts: &mut Counts) {
         let loaded = &program.details[pc].loaded;
         let is_load = !loaded.is_empty();
+        self.shared |= self.pending.meets(loaded);
         self.pending.add(loaded);
         self.lds_loads += u64::from(is_load && queue == Queue::Lds);
         let entries = &mut self.queues[queue as usize];
@@ -58,8 +61,7 @@ impl Waits {
             wmmas_at_issue: self.wmmas,
         });
         if entries.len() > MOST_IN_FLIGHT && queue != Queue::Scalar {
-            self.retire(queue, MOST_IN_FLIGHT, counts);
-            self.collect_pending(program);
+            self.retire(queue, MOST_IN_FLIGHT, program, counts);
         }
     }
 
@@ -74,10 +76,9 @@ impl Waits {
             (Queue::Scalar, scalar),
         ] {
             if let Some(left) = left {
-                self.retire(queue, left.into(), counts);
+                self.retire(queue, left.into(), program, counts);
             }
         }
-        self.collect_pending(program);
         if self.lds_loads < lds_loads {
             counts.lds_load_waits += 1;
             self.just_drained = self.lds_loads == 0;
@@ -85,28 +86,32 @@ impl Waits {
     }
 
     #[inline(always)]
-    fn retire(&mut self, queue: Queue, left: usize, counts: &mut Counts) {
+    fn retire(&mut self, queue: Queue, left: usize, program: &Program, counts: &mut Counts) {
         let entries = &mut self.queues[queue as usize];
         while entries.len() > left {
-            match (entries.pop_front().filter(|entry| entry.is_load), queue) {
-                (Some(load), Queue::Global) => {
-                    counts.note_global_load_cover(self.wmmas - load.wmmas_at_issue)
-                }
-                (Some(_), Queue::Lds) => self.lds_loads -= 1,
-                _ => {}
+            let Some(load) = entries.pop_front().filter(|entry| entry.is_load) else {
+                continue;
+            };
+            self.pending.remove(&program.details[load.pc].loaded);
+            match queue {
+                Queue::Global => counts.note_global_load_cover(self.wmmas - load.wmmas_at_issue),
+                Queue::Lds => self.lds_loads -= 1,
+                Queue::Scalar => {}
             }
+        }
+        if self.shared {
+            self.collect_pending(program);
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn collect_pending(&mut self, program: &Program) {
-        let mut pending = RegisterSet::default();
-        for queue in &self.queues {
-            for entry in queue {
-                pending.add(&program.details[entry.pc].loaded);
-            }
+        (self.pending, self.shared) = Default::default();
+        for entry in self.queues.iter().flatten() {
+            let loaded = &program.details[entry.pc].loaded;
+            self.shared |= self.pending.meets(loaded);
+            self.pending.add(loaded);
         }
-        self.pending = pending;
     }
 
     #[inline(always)]

@@ -13,7 +13,7 @@ use crate::settings::Interleaving;
 use crate::simd::{LANES, per_lane};
 use crate::target::Generation;
 
-/// A wave that runs this long without meeting the others is treated as if it were polling.
+/// After this many instructions a wave is treated as if it were polling, so that others get a turn.
 const LONGEST_TURN: u64 = 1 << 16;
 /// The longest cycle of idle states that is recognised as an endless loop.
 const REMEMBERED_IDLE_STATES: usize = 64;
@@ -52,6 +52,7 @@ impl<'a> Runner<'a> {
             registers: Registers::new(descriptor.vgprs),
             waits: Default::default(),
             executed: 0,
+            last_idle: 0,
             polls: Default::default(),
             idle_states: Vec::new(),
         };
@@ -127,7 +128,7 @@ impl<'a> Runner<'a> {
             }
         }
         for (wave, threads) in self.waves.iter_mut().zip(dispatch.thread_ids.chunks(LANES)) {
-            (wave.pc, wave.state, wave.executed) = (0, State::Ready, 0);
+            (wave.pc, wave.state, wave.executed, wave.last_idle) = (0, State::Ready, 0, 0);
             wave.waits.clear();
             let registers = &mut wave.registers;
             registers.reset_to(&self.initial);
@@ -179,8 +180,8 @@ impl<'a> Runner<'a> {
                     Violation::new(FaultKind::InstructionLimit, cause),
                 ));
             }
-            if used_up && turn == LONGEST_TURN {
-                wave.state = State::Idle(self.machine.epoch);
+            if used_up && wave.executed - wave.last_idle >= LONGEST_TURN {
+                (wave.state, wave.last_idle) = (State::Idle(self.machine.epoch), wave.executed);
             }
         }
         self.deadlock().map_or(Ok(()), Err)

@@ -339,9 +339,9 @@ impl Use {
     pub const FIRST_SGPR: u16 = 256;
 }
 
-/// A set of registers, numbered as in [`Use`].
+/// A set of registers, numbered as in [`Use`]. It is padded to one host vector.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct RegisterSet([u64; 6]);
+pub(crate) struct RegisterSet([u64; 8]);
 
 impl RegisterSet {
     pub fn of<'a>(uses: impl Iterator<Item = &'a Use>) -> Self {
@@ -356,6 +356,13 @@ impl RegisterSet {
     pub fn add(&mut self, other: &Self) {
         for word in 0..self.0.len() {
             self.0[word] |= other.0[word];
+        }
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, other: &Self) {
+        for word in 0..self.0.len() {
+            self.0[word] &= !other.0[word];
         }
     }
 

@@ -1,4 +1,7 @@
 //! The emulator's tests. They need clang, lld and llvm-objdump.
 
 mod attention;
+mod checks;
+mod counts;
+mod ordering;
 mod support;

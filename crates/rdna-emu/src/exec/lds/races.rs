@@ -29,8 +29,16 @@ impl Clock {
         }
     }
 
-    /// The waves in which this clock is ahead of `other`.
     #[inline(always)]
+    fn is_ahead_of(&self, other: &Self) -> bool {
+        let mut ahead = false;
+        for wave in 0..MOST_WAVES {
+            ahead |= self.0[wave] > other.0[wave];
+        }
+        ahead
+    }
+
+    /// The waves in which this clock is ahead of `other`.
     fn ahead_of(&self, other: &Self) -> u32 {
         let mut waves = 0;
         for wave in 0..MOST_WAVES {
@@ -219,14 +227,17 @@ impl Races {
     /// The waves that may have an unordered access near this one.
     #[inline(always)]
     fn unordered_waves(&self, summary: &[Clock], access: &Footprint) -> u32 {
-        let mut latest = Clock::default();
-        for block in &summary[blocks(access)] {
-            latest.join(block);
+        let (known, blocks) = (&self.known[access.wave], &summary[blocks(access)]);
+        match blocks.iter().position(
+            #[inline(always)]
+            |block| block.is_ahead_of(known),
+        ) {
+            None => 0,
+            Some(first) => waves_ahead(&blocks[first..], known),
         }
-        latest.ahead_of(&self.known[access.wave])
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn check_writes(&self, access: &Footprint, bytes: usize) -> Result<(), Race> {
         let known = &self.known[access.wave];
         for lane in lanes_in(access.lanes) {
@@ -269,6 +280,13 @@ impl Races {
     }
 }
 
+#[inline(never)]
+fn waves_ahead(blocks: &[Clock], known: &Clock) -> u32 {
+    let mut latest = Clock::default();
+    blocks.iter().for_each(|block| latest.join(block));
+    latest.ahead_of(known)
+}
+
 #[inline(always)]
 fn blocks(access: &Footprint) -> Range<usize> {
     access.span.start / BLOCK_BYTES..access.span.end.div_ceil(BLOCK_BYTES)
@@ -296,8 +314,13 @@ fn stamp<const BYTES: usize>(records: &mut [u32], shift: u32, access: &Footprint
             records[access.addresses[lane] as usize / 2..][..BYTES / 2].fill(record);
         }
     } else {
-        for lane in lanes_in(access.lanes) {
-            records[cells(access.addresses[lane], BYTES, shift)].fill(record);
-        }
+        stamp_any(records, shift, access, BYTES, record);
+    }
+}
+
+#[inline(never)]
+fn stamp_any(records: &mut [u32], shift: u32, access: &Footprint, bytes: usize, record: u32) {
+    for lane in lanes_in(access.lanes) {
+        records[cells(access.addresses[lane], bytes, shift)].fill(record);
     }
 }

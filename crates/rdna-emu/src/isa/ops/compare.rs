@@ -67,7 +67,9 @@ fn integers(table: &mut Table) {
                 format!("v_cmp_{name}_{suffix}"),
             );
             if suffix.ends_with("64") {
-                vector.wide(&name, move |operands| compare(operands).into());
+                vector.hot_wide(&name, false, move |operands| {
+                    (compare(operands).into(), false)
+                });
             } else {
                 let sign = sign as u32;
                 vector.hot(&name, move |a, b, _| {

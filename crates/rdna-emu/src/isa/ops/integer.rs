@@ -192,14 +192,15 @@ fn ordering(table: &mut Table) {
 
 fn wide(table: &mut Table) {
     group(table, B64, &[B32, B64], Bits)
-        .wide("v_lshlrev_b64", |[a, b, ..]| b << (a & 63))
+        .hot_wide("v_lshlrev_b64", false, |[a, b, ..]| (b << (a & 63), false))
         .wide("v_lshrrev_b64", |[a, b, ..]| b >> (a & 63));
     group(table, B64, &[B32, I64], Bits)
         .wide("v_ashrrev_i64", |[a, b, ..]| (b as i64 >> (a & 63)) as u64);
-    group(table, B64, &[B32, B32, B64], Carry)
-        .flagged("v_mad_u64_u32 v_mad_co_u64_u32", |[a, b, c, _]| {
-            (a * b).overflowing_add(c)
-        });
+    group(table, B64, &[B32, B32, B64], Carry).hot_wide(
+        "v_mad_u64_u32 v_mad_co_u64_u32",
+        true,
+        |[a, b, c, _]| (a * b).overflowing_add(c),
+    );
     group(table, B64, &[B32, B32, I64], Carry).flagged(
         "v_mad_i64_i32 v_mad_co_i64_i32",
         |[a, b, c, _]| {

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use super::float::{from_f16, to_f16};
-use crate::simd::{Lanes, per_lane, vectorized};
+use crate::simd::{LANES, Lanes, nonzero_lanes, per_lane, vectorized};
 
 /// The type of an operand or result, which decides how constants and modifiers are read.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,6 +56,17 @@ pub(crate) enum Flow {
 type OneLane = dyn Fn([u64; 4]) -> (u64, bool) + Send + Sync;
 type AllLanes = dyn Fn(&mut Lanes, &Lanes, &Lanes, &Lanes) + Send + Sync;
 
+type AllLanesWide = dyn Fn(&mut [u64; LANES], &[[u64; LANES]; 4]) -> u32 + Send + Sync;
+
+/// An operation over a whole wave, for those that inner loops are made of.
+#[derive(Clone)]
+pub(crate) enum Vectorized {
+    No,
+    Words(Arc<AllLanes>),
+    /// On up to 64 bits; returns the lanes' flags.
+    Wide(Arc<AllLanesWide>),
+}
+
 #[derive(Clone)]
 pub(crate) struct Operation {
     pub result: Type,
@@ -64,8 +75,7 @@ pub(crate) struct Operation {
     /// Whether the flag means anything: SCC for a scalar operation, the carry for a vector one.
     pub sets_flag: bool,
     pub one_lane: Arc<OneLane>,
-    /// The same over a whole wave, for operations that inner loops are made of.
-    pub all_lanes: Option<Arc<AllLanes>>,
+    pub all_lanes: Vectorized,
 }
 
 type Table = HashMap<String, Operation>;
@@ -110,7 +120,7 @@ impl Group<'_> {
         names: &str,
         sets_flag: bool,
         one_lane: Arc<OneLane>,
-        all_lanes: Option<Arc<AllLanes>>,
+        all_lanes: Vectorized,
     ) -> Self {
         let Self {
             result,
@@ -139,7 +149,7 @@ impl Group<'_> {
         names: &str,
         f: impl Fn([u64; 4]) -> (u64, bool) + Send + Sync + 'static,
     ) -> Self {
-        self.insert(names, true, Arc::new(f), None)
+        self.insert(names, true, Arc::new(f), Vectorized::No)
     }
 
     /// An operation on up to 64 bits.
@@ -148,7 +158,7 @@ impl Group<'_> {
             names,
             false,
             Arc::new(move |sources| (f(sources), false)),
-            None,
+            Vectorized::No,
         )
     }
 
@@ -178,7 +188,40 @@ impl Group<'_> {
                 },
             );
         };
-        self.insert(names, false, Arc::new(one_lane), Some(Arc::new(all_lanes)))
+        self.insert(
+            names,
+            false,
+            Arc::new(one_lane),
+            Vectorized::Words(Arc::new(all_lanes)),
+        )
+    }
+
+    /// As [`Self::flagged`] or [`Self::wide`], and vectorised.
+    fn hot_wide(
+        self,
+        names: &str,
+        sets_flag: bool,
+        f: impl Fn([u64; 4]) -> (u64, bool) + Copy + Send + Sync + 'static,
+    ) -> Self {
+        let all_lanes = move |out: &mut [u64; LANES], [a, b, c, d]: &[[u64; LANES]; 4]| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    let mut flags = [0; LANES];
+                    for lane in 0..LANES {
+                        let (result, flag) = f([a[lane], b[lane], c[lane], d[lane]]);
+                        (out[lane], flags[lane]) = (result, flag.into());
+                    }
+                    nonzero_lanes(&flags)
+                },
+            )
+        };
+        self.insert(
+            names,
+            sets_flag,
+            Arc::new(f),
+            Vectorized::Wide(Arc::new(all_lanes)),
+        )
     }
 }
 

@@ -37,7 +37,7 @@ fn with_overflow((result, overflow): (i32, bool)) -> (u64, bool) {
 
 fn arithmetic(table: &mut Table) {
     group(table, B32, &[B32, B32], Carry)
-        .flagged("s_add_u32 s_add_co_u32 v_add_co_u32", |[a, b, ..]| {
+        .hot_wide("s_add_u32 s_add_co_u32 v_add_co_u32", true, |[a, b, ..]| {
             with_carry(a + b)
         })
         .flagged("s_sub_u32 s_sub_co_u32 v_sub_co_u32", |[a, b, ..]| {
@@ -68,7 +68,7 @@ fn arithmetic(table: &mut Table) {
         (&[B32, B32, Mask], "v_add_co_ci_u32", "v_sub_co_ci_u32"),
     ] {
         group(table, B32, third, Carry)
-            .flagged(add, |[a, b, carry, _]| with_carry(a + b + carry))
+            .hot_wide(add, true, |[a, b, carry, _]| with_carry(a + b + carry))
             .flagged(subtract, |[a, b, borrow, _]| {
                 with_carry(a.wrapping_sub(b + borrow))
             });
