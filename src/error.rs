@@ -114,6 +114,14 @@ pub enum Error {
         /// The runtime's description, and what to do about it.
         message: String,
     },
+
+    /// A tuning file is unreadable, damaged or stale. The default kernels still work.
+    #[error("the tuning cannot be used, because {reason}; `waveattn tune` makes a new one")]
+    #[non_exhaustive]
+    Tuning {
+        /// What is wrong with it.
+        reason: String,
+    },
 }
 
 impl Error {

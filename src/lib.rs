@@ -23,6 +23,7 @@ mod options;
 mod problem;
 pub mod reference;
 mod tensor;
+mod tuning;
 
 pub use device::{Buffer, Device, DeviceArray, Event, KvCache, KvCacheConfig, Plan, Stream, merge};
 pub use device_info::{DeviceId, DeviceInfo};
@@ -33,4 +34,5 @@ pub use layout::Layout;
 pub use operands::{Inputs, Outputs};
 pub use options::{Options, Schedule};
 pub use tensor::{Tensor, TensorMut};
+pub use tuning::Tuning;
 pub use {half, ndarray};

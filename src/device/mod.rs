@@ -20,12 +20,14 @@ pub use stream::{Event, Stream};
 
 use crate::backend::{self, Backend};
 use crate::problem::Problem;
-use crate::{DeviceId, DeviceInfo, Inputs, Layout, Options, Result};
+use crate::tuning::Choices;
+use crate::{DeviceId, DeviceInfo, Inputs, Layout, Options, Result, Tuning};
 
 /// An open device. Clones share it, and may be used from any thread.
 #[derive(Clone)]
 pub struct Device {
     backend: Arc<dyn Backend>,
+    choices: Choices,
 }
 
 impl Device {
@@ -33,6 +35,7 @@ impl Device {
     pub fn cpu() -> Device {
         Device {
             backend: backend::cpu::open(),
+            choices: Choices::default(),
         }
     }
 
@@ -43,6 +46,7 @@ impl Device {
     pub fn open(id: DeviceId) -> Result<Device> {
         Ok(Device {
             backend: backend::open(id)?,
+            choices: Choices::default(),
         })
     }
 
@@ -73,6 +77,18 @@ impl Device {
         }
         let reason = format!("no GPU can run the call ({})", refusals.join("; "));
         Ok((supporting(Device::cpu())?, reason))
+    }
+
+    /// The same device, whose plans take the kernels that `tuning` holds for this card. A call that
+    /// is unlike all the measured ones keeps its default, and [`Options::kernel`] still wins.
+    ///
+    /// # Errors
+    /// If the card was tuned with another build of the kernels.
+    pub fn tuned(&self, tuning: &Tuning) -> Result<Device> {
+        Ok(Device {
+            backend: self.backend.clone(),
+            choices: tuning.choices_for(self.info())?,
+        })
     }
 
     /// The name that opens this device.

@@ -26,7 +26,7 @@ impl Device {
         let problem = Problem::new(inputs, options)?;
         let eligible = self.backend().kernels(&problem)?;
         let kernel = match &options.kernel {
-            None => eligible[0],
+            None => self.choices.pick(&problem, &eligible),
             Some(name) => *eligible
                 .iter()
                 .find(|kernel| *kernel == name)

@@ -1,8 +1,9 @@
 //! Chooses and describes devices.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 
-use waveattn::{Device, DeviceId, DeviceInfo};
+use waveattn::{Device, DeviceId, DeviceInfo, Tuning};
 
 use crate::failure::Result;
 use crate::output::bytes_in_words;
@@ -39,6 +40,48 @@ impl DeviceChoice {
         say!("device: {}", title(device.info()));
         Ok(device)
     }
+}
+
+/// Which tuning file a command reads.
+#[derive(clap::Args)]
+pub struct TuningChoice {
+    /// Read this tuning file [default: the one that `tune` writes, if it exists]
+    #[arg(long, value_name = "FILE")]
+    tuning: Option<PathBuf>,
+    /// Use the default kernels
+    #[arg(long, conflicts_with = "tuning")]
+    no_tuning: bool,
+}
+
+impl TuningChoice {
+    /// A file that cannot be used draws a warning, and leaves the device as it is.
+    pub fn apply(&self, device: Device) -> Device {
+        let by_default = || Tuning::default_path().filter(|path| path.exists() && !self.no_tuning);
+        let Some(path) = self.tuning.clone().or_else(by_default) else {
+            return device;
+        };
+        match Tuning::read(&path).and_then(|tuning| device.tuned(&tuning)) {
+            Ok(tuned) => {
+                say!("tuning: {}", path.display());
+                tuned
+            }
+            Err(why) => {
+                note!(
+                    "warning: using the default kernels: {}: {why}",
+                    path.display()
+                );
+                device
+            }
+        }
+    }
+}
+
+/// The dense 16-bit matrix rate in TFLOP/s at the highest clock, for the GPUs that we know.
+pub fn peak_tflops(info: &DeviceInfo) -> Option<f64> {
+    let flops_per_unit_and_cycle = [("gfx11", 512.0), ("gfx12", 1024.0), ("sm_90", 4096.0)];
+    let (_, rate) =
+        (flops_per_unit_and_cycle.iter()).find(|(family, _)| info.target.starts_with(family))?;
+    Some(rate * f64::from(info.compute_units) * f64::from(info.clock_mhz?) / 1e6)
 }
 
 pub fn title(info: &DeviceInfo) -> String {

@@ -7,15 +7,18 @@ mod case;
 mod commands;
 mod failure;
 mod hardware;
+mod results;
 mod staged;
+mod stopwatch;
 mod suite;
 mod trial;
+mod workload;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-use commands::{check, devices, run};
+use commands::{bench, check, devices, run, tune};
 
 /// Flash attention for Radeon GPUs, with Hopper and CPU back ends.
 #[derive(Parser)]
@@ -31,6 +34,10 @@ enum Command {
     Run(run::Args),
     /// Test every kernel of a device against the reference
     Check(check::Args),
+    /// Time a device on a table of workloads
+    Bench(bench::Args),
+    /// Find and store the fastest kernel for each workload
+    Tune(tune::Args),
 }
 
 fn main() -> ExitCode {
@@ -38,6 +45,8 @@ fn main() -> ExitCode {
         Command::Devices => devices::main(),
         Command::Run(args) => run::main(args),
         Command::Check(args) => check::main(&args),
+        Command::Bench(args) => bench::main(&args),
+        Command::Tune(args) => tune::main(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,7 +1,7 @@
-//! Text for the terminal, and files that are written whole or not at all.
+//! Text for the terminal, and files that are read and written whole or not at all.
 
 use std::fs;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::path::Path;
 
 use crate::failure::{Failure, Result};
@@ -30,6 +30,21 @@ pub fn progress(text: &str) {
     if io::stderr().is_terminal() {
         let _ = write!(io::stderr(), "\r\x1b[K{text:.78}");
     }
+}
+
+/// Reads a file of at most `limit` bytes, without reading on if it has more.
+pub fn read_file(path: &Path, limit: u64) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    fs::File::open(path)
+        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+        .map_err(|error| error.to_string())?;
+    if bytes.len() as u64 > limit {
+        return Err(format!(
+            "it is larger than the limit of {}",
+            bytes_in_words(limit)
+        ));
+    }
+    Ok(bytes)
 }
 
 /// Replaces the file at `path` in one step, so that a failure leaves it as it was.

@@ -18,7 +18,7 @@ use waveattn::{DType, Device, Inputs, Tensor};
 use crate::failure::Result;
 pub use array::Array;
 pub use placement::{Placement, Strides};
-pub use settings::Settings;
+pub use settings::{Settings, boolean};
 
 /// How many rows stand for a call that is too large to check whole.
 const SAMPLED_ROWS: usize = 96;

@@ -1,5 +1,7 @@
 //! One module for each subcommand.
 
+pub mod bench;
 pub mod check;
 pub mod devices;
 pub mod run;
+pub mod tune;

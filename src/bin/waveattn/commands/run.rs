@@ -8,7 +8,7 @@ use waveattn::{DType, Device, Float};
 use crate::case::file::{self, Flags};
 use crate::case::{Array, Case, samples};
 use crate::failure::{Failure, Result};
-use crate::hardware::{DeviceChoice, memory_shortage, title};
+use crate::hardware::{DeviceChoice, TuningChoice, memory_shortage, title};
 use crate::output;
 use crate::trial::{Outcome, Trial};
 
@@ -24,6 +24,8 @@ pub struct Args {
     check: bool,
     #[command(flatten)]
     flags: Flags,
+    #[command(flatten)]
+    tuning: TuningChoice,
 }
 
 pub fn main(args: Args) -> Result<()> {
@@ -44,8 +46,13 @@ pub fn main(args: Args) -> Result<()> {
     };
     let layout = flags.layout.unwrap_or_default();
     let checked = args.check || args.case.is_none() || case.has_expectations();
-    let outcome = run(&case, flags.device.unwrap_or_default(), checked)
-        .map_err(|failure| layout.explain(failure))?;
+    let outcome = run(
+        &case,
+        flags.device.unwrap_or_default(),
+        &args.tuning,
+        checked,
+    )
+    .map_err(|failure| layout.explain(failure))?;
     if let Some(path) = &args.output {
         output::write_file(path, &file::result_bytes(outcome.out, outcome.lse, layout)?)?;
         say!("wrote {}", path.display());
@@ -53,7 +60,7 @@ pub fn main(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn run(case: &Case, choice: DeviceChoice, checked: bool) -> Result<Outcome> {
+fn run(case: &Case, choice: DeviceChoice, tuning: &TuningChoice, checked: bool) -> Result<Outcome> {
     case.validate()?;
     expect_memory(case, checked)?;
     say!("call: {case}");
@@ -62,6 +69,7 @@ fn run(case: &Case, choice: DeviceChoice, checked: bool) -> Result<Outcome> {
         DeviceChoice::Auto => Device::auto(&case.inputs(), &case.settings.options())?,
     };
     say!("device: {}: {why}", title(device.info()));
+    let device = tuning.apply(device);
 
     // A file that `check` saved runs as it did there, with its strides and guard bands.
     if case.staging.is_some() {
