@@ -3,5 +3,7 @@
 mod attention;
 mod checks;
 mod counts;
+mod expressions;
+mod instructions;
 mod ordering;
 mod support;
