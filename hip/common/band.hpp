@@ -12,8 +12,8 @@ struct Range {
 
   WAVEATTN_FN bool contains(int index) const { return begin <= index && index < end; }
   WAVEATTN_FN bool covers(Range other) const { return begin <= other.begin && other.end <= end; }
-  WAVEATTN_FN bool meets(Range other) const {
-    return greater(begin, other.begin) < lesser(end, other.end);
+  WAVEATTN_FN Range within(Range other) const {
+    return {greater(begin, other.begin), lesser(end, other.end)};
   }
 };
 
@@ -52,6 +52,13 @@ WAVEATTN_FN Range tiles_holding(Range keys, int tile_keys) {
   if (keys.begin >= keys.end) return {0, 0};
   return {static_cast<int>(static_cast<u32>(keys.begin) / tile_keys),
           divide_up(keys.end, tile_keys)};
+}
+
+// The tiles that hold nothing but `keys`.
+WAVEATTN_FN Range tiles_inside(Range keys, int tile_keys) {
+  if (keys.begin >= keys.end) return {0, 0};
+  return {divide_up(keys.begin, tile_keys),
+          static_cast<int>(static_cast<u32>(keys.end) / tile_keys)};
 }
 
 // One of `splits` nearly equal parts of `tiles`.

@@ -45,11 +45,19 @@ WAVEATTN_FN void abort_kernel() { __builtin_trap(); }
 // branches on it leave EXEC alone.
 WAVEATTN_FN int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
-// The same value, but what is computed from it stays where it is written. For a rare path in a
-// loop, whose invariants would otherwise hold registers all the time.
+// The same value, fixed at this point of the program: what it comes from is computed before, and
+// what comes from it after. The optimiser would otherwise move either, and lengthen a register's
+// life.
 template <class T>
-WAVEATTN_FN T unhoisted(T value) {
+WAVEATTN_FN T pinned(T value) {
   asm volatile("" : "+v"(value));
+  return value;
+}
+
+// The same for a value that the wave shares. An `if` on it stays one plain detour; merged with its
+// neighbours into a web of branches, it would have the accumulators copied at every join.
+WAVEATTN_FN int pinned_uniform(int value) {
+  asm volatile("" : "+s"(value));
   return value;
 }
 
@@ -58,7 +66,8 @@ WAVEATTN_FN u32 thread_id() { return __builtin_amdgcn_workitem_id_x(); }
 WAVEATTN_FN u32 lane_id() { return thread_id() % kWaveSize; }
 WAVEATTN_FN u32 wave_id() { return static_cast<u32>(uniform(thread_id())) % 1024 / kWaveSize; }
 
-WAVEATTN_FN bool any_lane(bool condition) { return __builtin_amdgcn_ballot_w32(condition) != 0; }
+WAVEATTN_FN u32 lanes_where(bool condition) { return __builtin_amdgcn_ballot_w32(condition); }
+WAVEATTN_FN bool any_lane(bool condition) { return lanes_where(condition) != 0; }
 
 // The value of the lane 16 away. All lanes must be active.
 template <class T>

@@ -52,9 +52,9 @@ class Decode {
         rules_(work),
         row_(work.row(lane_column())),
         seen_by_all_(work.keys_of(0, kRows).all) {
-    for (int step = wave_id(); step < kSteps; step += kWaves) {
-      shared.q.store(0, step, load_query<true>(work, row_, step));
-    }
+    const QueryRow<true> query(work, row_);
+    for (int step = wave_id(); step < kSteps; step += kWaves)
+      shared.q.store(0, step, query.load(step));
   }
 
   WAVEATTN_FN static bool has_keys() { return kKeyWaves == kWaves || wave_id() < kKeyWaves; }
@@ -84,7 +84,8 @@ class Decode {
     float max = -kInfinity;
     WAVEATTN_UNROLL
     for (const auto& maxima : shared_.per_row) max = float_max(max, maxima[lane_column()]);
-    softmax_.raise_max(max, rules_.slope(), out_);
+    const float decay = softmax_.raise_max(max, rules_.slope());
+    if (pinned_uniform(lanes_where(decay != 1))) rescale(out_, decay);
     if (!has_keys()) return;
     softmax_.add(p_.cast(0, 0, 0, softmax_.exact_weigher(rules_.slope())));
     p_.copy_to_shared(shared_.p, wave_id());

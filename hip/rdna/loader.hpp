@@ -26,6 +26,8 @@ class TileLoader {
 
   // Keys past the work's limit read as zeros, so any tile may be fetched, one past the last too.
   WAVEATTN_FN void fetch(int tile) {
+    // Hoisted above the commit before it, a fetch would need a second set of registers.
+    schedule_barrier<ScheduleMask::kSalu>();
     if (kGeneral && rarely(!work_.args.grid.regular_kv)) {
       WAVEATTN_UNROLL
       for (int pass = 0; pass < kKeyPasses; ++pass) fetch_by_lane(tile, pass);
@@ -91,13 +93,13 @@ class TileLoader {
   WAVEATTN_FN void fetch_by_lane(int tile, int pass) {
     WAVEATTN_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int key = tile * kKeys + wave_key(pass) + unhoisted(lane_key()) + i;
+      const int key = tile * kKeys + wave_key(pass) + pinned(lane_key()) + i;
       const u64 address = key_address<false>(key);
       const int width = key < work_.key_limit ? width_ : 0;
       WAVEATTN_UNROLL
       for (int dim_pass = 0; dim_pass < kDimPasses; ++dim_pass) {
         fetched_[pass][dim_pass].of[i] =
-            load_octet(address, rows_.element, unhoisted(octet(dim_pass)), width, wide_);
+            load_octet(address, rows_.element, pinned(octet(dim_pass)), width, wide_);
       }
     }
   }

@@ -25,16 +25,16 @@ class OnlineSoftmax {
   // No weight overflowed if a lane's sum over a tile stays below this.
   static constexpr float kSafeTileSum = 1 << (kHeadroom + 8);
 
-  // Takes in the largest of the row's next scores. Where that moves the maximum, `sums` follow.
-  template <int kColumns>
-  WAVEATTN_FN void raise_max(float tile_max, float slope, Accumulator (&sums)[kColumns]) {
-    if (!any_lane((tile_max - max_) * slope > kLag)) return;
+  // Takes in the largest of the row's next scores. Returns what the weighted values so far must be
+  // multiplied by, which is 1 unless some row of the wave needs its maximum moved.
+  WAVEATTN_FN float raise_max(float tile_max, float slope) {
+    if (!any_lane((tile_max - max_) * slope > kLag)) return 1;
     const float old_max = max_;
     max_ = float_max(max_, tile_max);
     const float decay = fast_exp2((old_max - finite_max()) * slope);
     sum_ *= decay;
-    WAVEATTN_UNROLL
-    for (Accumulator& column : sums) column *= decay;
+    // Before a row's first key its sums are zero already.
+    return old_max == -kInfinity ? 1 : decay;
   }
 
   // Right for scores of any size, after `raise_max`.
@@ -74,6 +74,12 @@ class OnlineSoftmax {
   float max_ = -kInfinity;
   float sum_ = 0;
 };
+
+template <int kColumns>
+WAVEATTN_FN void rescale(Accumulator (&sums)[kColumns], float decay) {
+  WAVEATTN_UNROLL
+  for (Accumulator& column : sums) column *= decay;
+}
 
 WAVEATTN_FN float max_of(float running, Accumulator scores) {
   WAVEATTN_UNROLL

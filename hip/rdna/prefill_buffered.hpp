@@ -83,7 +83,7 @@ class UnprovenBufferedPrefill {
     } else {
       for (int tile = tiles.begin; tile < tiles.end; tile += 2) {
         run_tile<0>(shared, loader, wave, tile, 0);
-        if (tile + 1 == tiles.end) break;
+        // No wave sees a tile past the last, so an odd count needs no exit here.
         run_tile<1>(shared, loader, wave, tile + 1, 1);
       }
     }
@@ -98,7 +98,7 @@ class UnprovenBufferedPrefill {
                                    int stage) {
     const Stage<kConfig.tile>& current = shared.stages[stage];
     Stage<kConfig.tile>& next = shared.stages[1 - stage];
-    const bool visible = wave.sees(tile);
+
     P p;
     run_block<kSchedule.strategy, kBlocksPerTile * kHalf>(
         [&]() WAVEATTN_INLINE {
@@ -106,9 +106,10 @@ class UnprovenBufferedPrefill {
           loader.keys.fetch(tile + 2);
         },
         [&]() WAVEATTN_INLINE {
-          if (!visible) return;
           wave.weigh(p, current.keys, tile);
-          if constexpr (kSchedule.p_through_lds) p.copy_to_shared(shared.p[wave_id()]);
+          if constexpr (kSchedule.p_through_lds) {
+            if (wave.sees(tile)) p.copy_to_shared(shared.p[wave_id()]);
+          }
         });
     run_block<kSchedule.strategy, kBlocksPerTile * kHalf + 1>(
         [&]() WAVEATTN_INLINE {
@@ -116,7 +117,7 @@ class UnprovenBufferedPrefill {
           loader.values.fetch(tile + 2);
         },
         [&]() WAVEATTN_INLINE {
-          if (!visible) return;
+          if (!wave.sees(tile)) return;
           if constexpr (kSchedule.p_through_lds) {
             syncwarp();  // Lanes read what other lanes of this wave stored.
             wave.multiply_values(current.values, [&](int m, int n) WAVEATTN_INLINE {

@@ -59,11 +59,10 @@ class RingPrefill {
     for (int tile = work.tiles.begin; tile < work.tiles.end; ++tile, ring.step()) {
       // A wave that skips the tile waits too, or its arrival could count for a slower wave's.
       signals.wait_full(ring.stage, ring.phase);
-      if (wave.sees(tile)) {
-        typename Wave::P p;
-        wave.weigh(p, shared.slots[ring.stage].keys, tile);
-        wave.multiply_values(shared.slots[ring.stage].values, p);
-      }
+      const Stage<kConfig.tile>& slot = shared.slots[ring.stage];
+      typename Wave::P p;
+      wave.weigh(p, slot.keys, tile);
+      if (wave.sees(tile)) wave.multiply_values(slot.values, p);
       signals.arrive_empty(ring.stage);
     }
     wave.store();

@@ -23,6 +23,7 @@ class PrefillWave {
   static constexpr int kDtype = kConfig.dtype;
   static constexpr int kSteps = kConfig.tile.head_dim / kConfig.head_slices / kMma;
   static constexpr int kColumns = kConfig.tile.head_dim_v / kConfig.head_slices / kMma;
+  static constexpr int kNoTile = -1;
   using Softmax = OnlineSoftmax<kDtype>;
   using Keys = typename Stage<kConfig.tile>::Keys;
   using Values = typename Stage<kConfig.tile>::Values;
@@ -37,25 +38,32 @@ class PrefillWave {
         rules_(work),
         slice_(wave % kConfig.head_slices),
         first_index_(wave / kConfig.head_slices * kConfig.rows),
-        keys_(work.keys_of(first_index_, kConfig.rows)) {
+        tiles_(work.tiles_of(first_index_, kConfig.rows, kConfig.tile.keys)) {
     WAVEATTN_UNROLL
     for (int m = 0; m < kRowTiles; ++m) {
-      const Row own = row(m);
+      const QueryRow<kConfig.general> query(work, row(m));
+      Octet octets[kSteps];
       WAVEATTN_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        q_[m][step] = join_halves(load_query<kConfig.general>(work, own, slice_ * kSteps + step));
-      }
+      for (int step = 0; step < kSteps; ++step) octets[step] = query.load(slice_ * kSteps + step);
+      WAVEATTN_UNROLL
+      for (int step = 0; step < kSteps; ++step) q_[m][step] = join_halves(octets[step]);
     }
   }
 
   // A wave skips the arithmetic of a tile that none of its rows sees.
-  WAVEATTN_FN bool sees(int tile) const { return keys_.any.meets(keys_in(tile)); }
+  WAVEATTN_FN bool sees(int tile) const { return tiles_.seen.contains(pinned_uniform(tile)); }
 
-  // P = softmax(Q K'), unnormalised.
+  // P = softmax(Q K'), unnormalised, if the wave sees the tile.
   WAVEATTN_FN void weigh(P& p, const Keys& keys, int tile) {
-    if (settled_ && keys_.all.covers(keys_in(tile)) && try_weigh_steadily(p, keys)) return;
-    multiply_keys(p, keys, [](int) {});
-    weigh_exactly(p, tile);
+    int weighed = kNoTile;
+    if (Range{tiles_.whole.begin, steady_end_}.contains(tile)) {
+      weighed = try_weigh_steadily(p, keys) ? tile : kNoTile;
+    }
+    const bool pending = pinned_uniform(weighed) != tile;
+    if (rarely(sees(tile) && pending)) {
+      multiply_keys(p, keys, [](int) {});
+      weigh_exactly(p, tile);
+    }
   }
 
   // S = Q K' over this wave's slice. `finished(n)` runs as each 16 keys are done.
@@ -77,7 +85,7 @@ class PrefillWave {
 
   // The textbook step of online softmax, for any tile.
   WAVEATTN_FN void weigh_exactly(P& p, int tile) {
-    const bool at_edge = !keys_.all.covers(keys_in(tile));
+    const bool at_edge = !tiles_.whole.contains(tile);
     const float slope = rules_.slope();
     bool settled = !rules_.modifies();
     WAVEATTN_UNROLL
@@ -86,22 +94,28 @@ class PrefillWave {
       float max = -kInfinity;
       WAVEATTN_UNROLL
       for (int n = 0; n < kKeyTiles; ++n) {
-        rules_.apply(p.get_reg_tile(m, n), own, keys_in(tile).begin + kMma * n, at_edge);
+        rules_.apply(p.get_reg_tile(m, n), own, tile * kConfig.tile.keys + kMma * n, at_edge);
         max = max_of(max, p.get_reg_tile(m, n));
       }
-      softmax_[m].raise_max(float_max(max, from_other_half(max)), slope, out_[m]);
+      decay_[m] = softmax_[m].raise_max(float_max(max, from_other_half(max)), slope);
+      lanes_to_rescale_ |= lanes_where(decay_[m] != 1);
       float sum = 0;
       WAVEATTN_UNROLL
       for (int n = 0; n < kKeyTiles; ++n) sum = p.cast(m, n, sum, softmax_[m].exact_weigher(slope));
       softmax_[m].add(sum);
       settled &= softmax_[m].is_settled(slope);
     }
-    settled_ = !any_lane(!settled);
+    steady_end_ = any_lane(!settled) ? 0 : tiles_.whole.end;
   }
 
   // O += P V, with `operand_of(m, n)` giving P.
   template <class OperandOf>
   WAVEATTN_FN void multiply_values(const Values& values, OperandOf operand_of) {
+    if (rarely(pinned_uniform(lanes_to_rescale_))) {
+      WAVEATTN_UNROLL
+      for (int m = 0; m < kRowTiles; ++m) rescale(out_[m], decay_[m]);
+    }
+    lanes_to_rescale_ = 0;
     Fragment p[kRowTiles];
     for_each_fragment<kKeyTiles * kColumns>(
         [&](int i) WAVEATTN_INLINE {
@@ -133,11 +147,7 @@ class PrefillWave {
  private:
   // Worked out afresh each time, since the steady path has no registers to spare for it.
   WAVEATTN_FN Row row(int m) const {
-    return work_.row(first_index_ + kMma * m + unhoisted(thread_id()) % kMma);
-  }
-
-  WAVEATTN_FN static Range keys_in(int tile) {
-    return {tile * kConfig.tile.keys, (tile + 1) * kConfig.tile.keys};
+    return work_.row(first_index_ + kMma * m + pinned(thread_id()) % kMma);
   }
 
   // The steady state: every key is visible and the maximum is taken to stand, so there is no mask,
@@ -154,18 +164,21 @@ class PrefillWave {
     bool safe = true;
     WAVEATTN_UNROLL
     for (float sum : sums) safe &= sum < Softmax::kSafeTileSum;
-    if (rarely(any_lane(!safe))) return false;
+    safe = !any_lane(!safe);
     WAVEATTN_UNROLL
-    for (int m = 0; m < kRowTiles; ++m) softmax_[m].add(sums[m]);
-    return true;
+    for (int m = 0; m < kRowTiles; ++m) softmax_[m].add(safe ? sums[m] : 0);
+    return safe;
   }
 
   const Work& work_;
   ScoreRules<kDtype, kConfig.general> rules_;
   int slice_;
   int first_index_;
-  WaveKeys keys_;
-  bool settled_ = false;
+  WaveTiles tiles_;
+  // Whole tiles before this one may try the steady path. It is 0 until every row has settled.
+  int steady_end_ = 0;
+  u32 lanes_to_rescale_ = 0;
+  float decay_[kRowTiles] = {};
   Fragment q_[kRowTiles][kSteps];
   Accumulator out_[kRowTiles][kColumns] = {};
   Softmax softmax_[kRowTiles];

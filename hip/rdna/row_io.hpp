@@ -30,13 +30,22 @@ WAVEATTN_FN Octet load_octet(u64 address, i64 stride, int octet, int width, bool
   return loaded;
 }
 
-// This lane's octet of the fragment of Q at depth `step`.
 template <bool kGeneral>
-WAVEATTN_FN Octet load_query(const Work& work, Row row, int step) {
-  const AttentionArgs& args = work.args;
-  return load_octet(work.address_in(args.q, row), args.q.element, 2 * step + lane_half(),
-                    args.head_dim, !kGeneral || args.grid.wide_q);
-}
+class QueryRow {
+ public:
+  WAVEATTN_FN QueryRow(const Work& work, Row row)
+      : args_(work.args), address_(pinned(work.address_in(work.args.q, row))) {}
+
+  // This lane's octet of the fragment at depth `step`.
+  WAVEATTN_FN Octet load(int step) const {
+    return load_octet(address_, args_.q.element, 2 * step + lane_half(), args_.head_dim,
+                      !kGeneral || args_.grid.wide_q);
+  }
+
+ private:
+  const AttentionArgs& args_;
+  u64 address_;
+};
 
 template <int kDtype>
 WAVEATTN_FN void store_octet(u64 address, i64 stride, int octet, int width, bool wide,
@@ -72,13 +81,13 @@ WAVEATTN_FN void store_row(const Work& work, Row row, Denominator keys, float sc
     total = keys.plus(Denominator::of_logit(sink));
   }
   const float normaliser = total.normaliser_for(keys) * scale;
-  const int first_octet = 2 * first_column + lane_half();
+  const int first_octet = 2 * first_column + pinned(thread_id()) / kMma % 2;
 
   if (args.grid.splits == 1) {
     if (first_octet == 0 && args.lse.address) {
       store_global(work.address_in(args.lse, row), total.log());
     }
-    const u64 address = work.address_in(args.out, row);
+    const u64 address = pinned(work.address_in(args.out, row));
     WAVEATTN_UNROLL
     for (int i = 0; i < kColumns; ++i) {
       store_octet<kDtype>(address, args.out.element, first_octet + 2 * i, args.head_dim_v,

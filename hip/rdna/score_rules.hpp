@@ -21,7 +21,7 @@ class ScoreRules {
 
   // `scores` are of the 16 keys from `first_key`. Only at an edge can the band hide any of them.
   WAVEATTN_FN void apply(Accumulator& scores, Row row, int first_key, bool at_edge) const {
-    const int key = first_key + 8 * unhoisted(lane_half());
+    const int key = first_key + 8 * (pinned(thread_id()) / kMma % 2);
     if (modifies_) modify(scores, row, key);
     if (!at_edge) return;
     const Range seen = work_.visibility.seen_by(row.query);

@@ -44,7 +44,8 @@ WAVEATTN_FN Fragment join_halves(Octet own) {
   return make_fragment([&](u32 half) { return half == lane_half() ? own : other; });
 }
 
-// `sum + left * right`. All lanes must be active.
+// `sum + left * right`. All lanes must be active, and pinning it keeps a compiler from sinking it
+// into a branch where they are not.
 template <int kDtype>
 WAVEATTN_FN Accumulator mma(Fragment left, Fragment right, Accumulator sum) {
   using F16s = Vector<_Float16, sizeof(Fragment) / 2>;
@@ -55,9 +56,9 @@ WAVEATTN_FN Accumulator mma(Fragment left, Fragment right, Accumulator sum) {
 #define WAVEATTN_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32
 #endif
   if constexpr (kDtype == kTypeF16) {
-    return WAVEATTN_WMMA(f16)(bit_cast<F16s>(left), bit_cast<F16s>(right), sum);
+    return pinned(WAVEATTN_WMMA(f16)(bit_cast<F16s>(left), bit_cast<F16s>(right), sum));
   } else {
-    return WAVEATTN_WMMA(bf16)(bit_cast<Bf16s>(left), bit_cast<Bf16s>(right), sum);
+    return pinned(WAVEATTN_WMMA(bf16)(bit_cast<Bf16s>(left), bit_cast<Bf16s>(right), sum));
   }
 #undef WAVEATTN_WMMA
 }

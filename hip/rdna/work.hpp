@@ -50,6 +50,12 @@ struct WaveKeys {
   Range all;
 };
 
+// Of a workgroup's key tiles, those that a wave sees any of, and those that need no mask.
+struct WaveTiles {
+  Range seen;
+  Range whole;
+};
+
 struct Work {
   const AttentionArgs& args;
   // Query heads per K/V head.
@@ -92,6 +98,12 @@ struct Work {
     const int first = uniform(row(first_index).query);
     const int last = uniform(row(first_index + rows - 1).query);
     return {visibility.seen_by_any(first, last), visibility.seen_by_all(first, last)};
+  }
+
+  WAVEATTN_FN WaveTiles tiles_of(int first_index, int rows, int tile_keys) const {
+    const WaveKeys keys = keys_of(first_index, rows);
+    return {tiles_holding(keys.any, tile_keys).within(tiles),
+            tiles_inside(keys.all, tile_keys).within(tiles)};
   }
 
   WAVEATTN_FN int token_of(Row row) const { return sequence.queries.first + row.query; }
