@@ -28,12 +28,14 @@ class TileLoader {
   WAVEATTN_FN void fetch(int tile) {
     // Hoisted above the commit before it, a fetch would need a second set of registers.
     schedule_barrier<ScheduleMask::kSalu>();
-    if (kGeneral && rarely(!work_.args.grid.regular_kv)) {
+    // These loads are issued even when their range is empty. With a path around them the compiler
+    // could not count the loads in flight, and would wait for all of them at every commit.
+    const bool regular = !kGeneral || work_.args.grid.regular_kv;
+    WAVEATTN_UNROLL
+    for (int pass = 0; pass < kKeyPasses; ++pass) fetch_by_wave(tile, pass, regular);
+    if (kGeneral && rarely(!pinned_uniform(work_.args.grid.regular_kv))) {
       WAVEATTN_UNROLL
       for (int pass = 0; pass < kKeyPasses; ++pass) fetch_by_lane(tile, pass);
-    } else {
-      WAVEATTN_UNROLL
-      for (int pass = 0; pass < kKeyPasses; ++pass) fetch_by_wave(tile, pass);
     }
   }
 
@@ -72,11 +74,11 @@ class TileLoader {
   }
 
   // The wave's eight keys are evenly spaced, so a scalar descriptor does all the addressing.
-  WAVEATTN_FN void fetch_by_wave(int tile, int pass) {
+  WAVEATTN_FN void fetch_by_wave(int tile, int pass, bool regular) {
     const int first = tile * kKeys + wave_key(pass);
     const int count = lesser<u32>(greater(work_.key_limit, first) - first, 8);
     const int spacing = static_cast<int>(rows_.token);
-    const GuardedRange keys(key_address<true>(first), count * spacing);
+    const GuardedRange keys(key_address<true>(first), regular ? count * spacing : 0);
     WAVEATTN_UNROLL
     for (int dim_pass = 0; dim_pass < kDimPasses; ++dim_pass) {
       const u32 in_row = static_cast<int>(8 * octet(dim_pass)) < width_
@@ -118,10 +120,12 @@ struct StageLoader {
   TileLoader<kShape.keys, kShape.head_dim, kWaves, kGeneral> keys;
   TileLoader<kShape.keys, kShape.head_dim_v, kWaves, kGeneral> values;
 
-  // `wave` numbers this one among those that load.
+  // `wave` numbers this one among those that load. Where a tile has work for only half of them,
+  // one half takes K and the other V.
   WAVEATTN_FN StageLoader(const Work& work, u32 wave)
       : keys(work, work.args.k, work.args.head_dim, work.args.grid.wide_k, wave),
-        values(work, work.args.v, work.args.head_dim_v, work.args.grid.wide_v, wave) {}
+        values(work, work.args.v, work.args.head_dim_v, work.args.grid.wide_v,
+               (wave + kWaves / 2) % kWaves) {}
 
   WAVEATTN_FN void fetch(int tile) {
     keys.fetch(tile);

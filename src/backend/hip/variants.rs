@@ -109,12 +109,14 @@ pub fn variants(target: &str) -> Vec<Variant> {
     };
 
     let schedules = [Kind::Minimal, Kind::PingPong, Kind::Ring(4)];
-    let d64 = schedules.map(|kind| shape(kind, 64, 64));
+    let d64 = schedules.map(|kind| shape(kind, 64, 32));
     let d128 = schedules.map(|kind| shape(kind, 128, 32));
-    // A gfx11 operand takes twice the registers, so there a wave cannot hold a head of 256.
-    let d256 = match target.starts_with("gfx12") {
-        true => shape(Kind::Minimal, 256, 16),
-        false => shape(Kind::Sliced(2), 256, 32),
+    let sliced256 = shape(Kind::Sliced(2), 256, 32);
+    // A plain gfx12 wave can just hold a head of 256. A gfx11 operand takes twice the registers.
+    let d256 = if target.starts_with("gfx12") {
+        shape(Kind::Minimal, 256, 16)
+    } else {
+        sliced256
     };
 
     let mut table = [d64, d128].concat();
@@ -130,33 +132,37 @@ pub fn variants(target: &str) -> Vec<Variant> {
         // Each fragment from LDS feeds two instructions.
         Variant {
             wave_rows: 32,
-            tile_keys: 32,
             ..d64[0]
         },
-        // Half the rows and keys: for small grids, and for the smaller register file.
+        // Half the barriers, for more registers.
         Variant {
-            waves: 4,
-            tile_keys: 32,
+            tile_keys: 64,
             ..d64[0]
         },
+        // Half the rows: for small grids, and for the smaller register file.
+        Variant { waves: 4, ..d64[0] },
         Variant {
             waves: 4,
             tile_keys: 16,
             ..d128[0]
         },
+        shape(Kind::Minimal, 48, 32),
+        shape(Kind::Minimal, 80, 32),
         shape(Kind::Minimal, 96, 32),
+        shape(Kind::Minimal, 160, 16),
         d256,
     ]);
-    table.extend(d64.into_iter().chain(d128).map(|plain| Variant {
-        tile_keys: 32,
-        ..general(plain)
-    }));
+    table.extend(d64.into_iter().chain(d128).map(general));
     table.extend([
         general(Variant {
             head_dim_v: 128,
             ..shape(Kind::Minimal, 192, 16)
         }),
-        general(d256),
+        general(sliced256),
+        general(Variant {
+            waves: 12,
+            ..shape(Kind::Sliced(3), 384, 16)
+        }),
         general(Variant {
             head_dim_v: 512,
             waves: 16,
