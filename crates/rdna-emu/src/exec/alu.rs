@@ -97,7 +97,29 @@ impl Registers {
         }
     }
 
+    /// Runs `alu` directly, if it is a plain operation on defined words.
+    #[inline(always)]
     pub fn scalar_alu(&mut self, alu: &Alu) -> Checked<()> {
+        let [a, b, c, _] = &alu.sources;
+        let (a, b, c) = (self.uniform(a), self.uniform(b), self.uniform(c));
+        if !alu.plain || self.flushes || a.undefined | b.undefined | c.undefined != 0 {
+            return self.general_scalar_alu(alu);
+        }
+        let (result, flag) =
+            (alu.operation.one_lane)([a.value.into(), b.value.into(), c.value.into(), 0]);
+        match alu.destination {
+            Destination::Scalar(register) => self.define_scalar(register, result as u32),
+            Destination::ScalarPair(register) => self.define_pair(register, result),
+            _ => {}
+        }
+        if let Some(register) = alu.flag {
+            self.define_scalar(register, flag.into());
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn general_scalar_alu(&mut self, alu: &Alu) -> Checked<()> {
         let mut origin = Origin::Sgpr(0);
         let (mut values, mut undefined) = ([0; 4], [0; 4]);
         for (index, source) in alu

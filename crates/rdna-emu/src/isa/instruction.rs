@@ -102,6 +102,11 @@ impl Source {
         }
     }
 
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.view == View::Word && self.clear | self.flip == 0
+    }
+
     /// The value that an operation receives for a register holding `word`.
     #[inline(always)]
     pub fn present(&self, word: u32) -> u32 {
@@ -136,6 +141,8 @@ pub(crate) struct Alu {
     pub clamp: bool,
     /// The output modifier's factor.
     pub scale: Option<f32>,
+    /// Whether every source is one word, and there are no modifiers.
+    pub plain: bool,
 }
 
 /// A fixed choice of source lanes: DPP, or `ds_swizzle_b32`.

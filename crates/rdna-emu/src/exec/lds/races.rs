@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::simd::{Lanes, lanes_in};
+use crate::simd::{Lanes, lanes_in, nonzero_lanes, per_lane, vectorized};
 
 pub(crate) const MOST_WAVES: usize = 32;
 /// A write's record holds its wave above this many bits of operation number.
@@ -39,12 +39,12 @@ impl Clock {
     }
 
     /// The waves in which this clock is ahead of `other`.
+    #[inline(never)]
     fn ahead_of(&self, other: &Self) -> u32 {
-        let mut waves = 0;
-        for wave in 0..MOST_WAVES {
-            waves |= u32::from(self.0[wave] > other.0[wave]) << wave;
-        }
-        waves
+        vectorized(
+            #[inline(always)]
+            || nonzero_lanes(&per_lane(|wave| (self.0[wave] > other.0[wave]).into())),
+        )
     }
 }
 
@@ -228,13 +228,13 @@ impl Races {
     #[inline(always)]
     fn unordered_waves(&self, summary: &[Clock], access: &Footprint) -> u32 {
         let (known, blocks) = (&self.known[access.wave], &summary[blocks(access)]);
-        match blocks.iter().position(
-            #[inline(always)]
-            |block| block.is_ahead_of(known),
-        ) {
-            None => 0,
-            Some(first) => waves_ahead(&blocks[first..], known),
+        let mut waves = 0;
+        for block in blocks {
+            if block.is_ahead_of(known) {
+                waves |= block.ahead_of(known);
+            }
         }
+        waves
     }
 
     #[inline(never)]
@@ -278,13 +278,6 @@ impl Races {
             pc,
         }
     }
-}
-
-#[inline(never)]
-fn waves_ahead(blocks: &[Clock], known: &Clock) -> u32 {
-    let mut latest = Clock::default();
-    blocks.iter().for_each(|block| latest.join(block));
-    latest.ahead_of(known)
 }
 
 #[inline(always)]

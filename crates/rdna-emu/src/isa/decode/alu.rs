@@ -22,7 +22,8 @@ fn is_set(bits: &[i64], index: usize) -> bool {
 /// One step of an instruction that is decoded into several.
 pub(super) fn step(mnemonic: &str, destination: Destination, sources: &[Source]) -> Parsed<Alu> {
     let operation = ops::find(mnemonic).ok_or_else(unknown)?;
-    let sources = std::array::from_fn(|index| sources.get(index).copied().unwrap_or(Source::ZERO));
+    let sources: [Source; 4] =
+        std::array::from_fn(|index| sources.get(index).copied().unwrap_or(Source::ZERO));
     let flag = operation.sets_flag.then_some(sgpr::SCC);
     Ok(Alu {
         operation,
@@ -31,6 +32,7 @@ pub(super) fn step(mnemonic: &str, destination: Destination, sources: &[Source])
         sources,
         clamp: false,
         scale: None,
+        plain: sources.iter().all(Source::is_plain),
     })
 }
 
@@ -99,6 +101,7 @@ impl Decoder<'_> {
             sources,
             clamp,
             scale,
+            plain: !clamp && sources.iter().all(Source::is_plain),
         })
     }
 

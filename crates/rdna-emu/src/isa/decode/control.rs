@@ -7,11 +7,35 @@ use crate::isa::syntax::Parsed;
 use crate::target::Generation;
 
 /// Timing hints, cache control, and waits for what has no register result or is interlocked.
-const WITHOUT_EFFECT: &str = "s_nop v_nop s_sleep s_setprio s_clause s_delay_alu s_wait_alu \
-    s_waitcnt_depctr s_waitcnt_vscnt s_waitcnt_expcnt s_wait_storecnt s_wait_expcnt \
-    s_wait_samplecnt s_wait_bvhcnt s_set_inst_prefetch_distance s_inst_prefetch s_prefetch_inst \
-    s_prefetch_inst_pc_rel s_prefetch_data s_icache_inv s_dcache_inv s_gl1_inv buffer_gl0_inv \
-    buffer_gl1_inv global_wb global_wbinv s_singleuse_vdst";
+const WITHOUT_EFFECT: &[&str] = &[
+    "s_nop",
+    "v_nop",
+    "s_sleep",
+    "s_setprio",
+    "s_clause",
+    "s_delay_alu",
+    "s_wait_alu",
+    "s_waitcnt_depctr",
+    "s_waitcnt_vscnt",
+    "s_waitcnt_expcnt",
+    "s_wait_storecnt",
+    "s_wait_expcnt",
+    "s_wait_samplecnt",
+    "s_wait_bvhcnt",
+    "s_set_inst_prefetch_distance",
+    "s_inst_prefetch",
+    "s_prefetch_inst",
+    "s_prefetch_inst_pc_rel",
+    "s_prefetch_data",
+    "s_icache_inv",
+    "s_dcache_inv",
+    "s_gl1_inv",
+    "buffer_gl0_inv",
+    "buffer_gl1_inv",
+    "global_wb",
+    "global_wbinv",
+    "s_singleuse_vdst",
+];
 
 /// The barrier number that means the whole workgroup, in its two spellings.
 const WORKGROUP_BARRIER: [&str; 3] = ["-1", "0xffff", "65535"];
@@ -55,7 +79,7 @@ impl Decoder<'_> {
                 let vcc = self.sgprs_named("vcc_lo", 1, None)?;
                 self.branch(Some((vcc, name.ends_with("nz"))))
             }
-            name if WITHOUT_EFFECT.split_whitespace().any(|known| known == name) => Op::Nop,
+            name if WITHOUT_EFFECT.contains(&name) => Op::Nop,
             _ => return Ok(self.wait(immediate, first).map(Op::Wait)),
         }))
     }
