@@ -8,18 +8,18 @@ use std::ops::Range;
 use super::bias::{self, BIAS_STRIDE, Effect, HIDDEN};
 use super::block::Block;
 use super::partial::{self, Totals, partial_len};
-use super::row::{element_size, load, with_float_type};
+use super::prefetch::prefetch_bytes;
+use super::row::{load, with_float_type};
 use super::scratch::{self, carve, whole_lines};
 use super::sequence::{HeadTile, Tile};
 use super::simd::math::{EXP2, log_weight, origin};
-use super::simd::{Simd, prefetch, vectorized};
+use super::simd::{Simd, vectorized};
 use crate::args::AttentionArgs;
 
 /// The most rows of a K/V head that the kernel takes.
 pub(super) const MAX_DECODE_ROWS: usize = 16;
 
 const TILE_KEYS: usize = 64;
-const LINE_BYTES: usize = 64;
 
 /// Calls a product with its type and its number of queries as constants.
 macro_rules! specialize {
@@ -301,10 +301,7 @@ impl<S: Simd> Decode<'_, S> {
 #[inline(always)]
 fn prefetch_row(tile: Option<HeadTile<'_>>, key: usize) {
     if let Some(tile) = tile.filter(|tile| key < tile.keys()) {
-        let bytes = tile.head_dim() * element_size(tile.dtype());
-        for line in 0..bytes.div_ceil(LINE_BYTES) {
-            prefetch(tile.first(key).wrapping_add(line * LINE_BYTES));
-        }
+        prefetch_bytes(tile.first(key), tile.row(key).bytes());
     }
 }
 

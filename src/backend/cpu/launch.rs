@@ -108,7 +108,13 @@ impl Launch<'_> {
             on_threads(&mut scratch[..threads * each], each, &|scratch| {
                 // SAFETY: the call is valid until the launch returns.
                 let mut tasks = unsafe { Tasks::new(self.args, blocking, splits) };
-                while let Some(task) = tasks.find(next.fetch_add(1, Ordering::Relaxed)) {
+                let mut claim = || tasks.find(next.fetch_add(1, Ordering::Relaxed));
+                let mut claimed = None;
+                while let Some(mut task) = claimed.take().or_else(&mut claim) {
+                    if blocking.claims_ahead {
+                        claimed = claim();
+                        task.next = claimed.as_ref().map(|next| next.block.clone());
+                    }
                     work(task, scratch);
                 }
             });
@@ -177,7 +183,7 @@ impl Launch<'_> {
         let [scratch, results, of_run] = carve(scratch, self.launcher.buffers);
         let mut attend = |keys, results: &mut [f32]| match task.is_decode {
             true => kernels.decode(block, keys, scratch, results),
-            false => kernels.prefill(block, keys, scratch, results),
+            false => kernels.prefill(block, keys, task.next.as_ref(), scratch, results),
         };
         let mut runs =
             pieces(keys, RUN_KEYS).filter(|run| !block.seen_by_any(&block.rows, run).is_empty());

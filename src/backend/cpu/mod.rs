@@ -9,6 +9,7 @@ mod launch;
 mod merge;
 mod partial;
 mod paths;
+mod prefetch;
 mod prefill;
 mod product;
 mod row;

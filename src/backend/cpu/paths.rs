@@ -17,7 +17,14 @@ pub(super) trait Kernels: Send + Sync {
     fn panel(&self) -> usize;
     /// The floats that either kernel needs for a block of this many queries.
     fn scratch_len(&self, args: &AttentionArgs, queries: usize) -> usize;
-    fn prefill(&self, block: &Block<'_>, keys: Range<usize>, scratch: &mut [f32], to: &mut [f32]);
+    fn prefill(
+        &self,
+        block: &Block<'_>,
+        keys: Range<usize>,
+        next: Option<&Block<'_>>,
+        scratch: &mut [f32],
+        to: &mut [f32],
+    );
     fn decode(&self, block: &Block<'_>, keys: Range<usize>, scratch: &mut [f32], to: &mut [f32]);
     fn fold(&self, block: &Block<'_>, total: &mut [f32], part: &[f32]);
     /// # Safety
@@ -37,8 +44,15 @@ impl<P: Product> Kernels for P {
         Prefill::<P>::scratch_len(args, queries).max(decode::scratch_len(args, queries))
     }
 
-    fn prefill(&self, block: &Block<'_>, keys: Range<usize>, scratch: &mut [f32], to: &mut [f32]) {
-        Prefill::attend(*self, block, keys, scratch, to);
+    fn prefill(
+        &self,
+        block: &Block<'_>,
+        keys: Range<usize>,
+        next: Option<&Block<'_>>,
+        scratch: &mut [f32],
+        to: &mut [f32],
+    ) {
+        Prefill::attend(*self, block, keys, next, scratch, to);
     }
 
     fn decode(&self, block: &Block<'_>, keys: Range<usize>, scratch: &mut [f32], to: &mut [f32]) {

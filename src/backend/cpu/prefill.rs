@@ -10,6 +10,7 @@ use std::ops::Range;
 use super::bias::{self, BIAS_STRIDE, Effect};
 use super::block::Block;
 use super::partial::{Totals, partial_len};
+use super::prefetch::Upcoming;
 use super::product::{Product, Vector};
 use super::scratch::{self, carve, odd_lines, whole_lines};
 use super::sequence::{HeadTile, MAX_TILE_KEYS};
@@ -52,6 +53,7 @@ pub(super) struct Prefill<'a, P> {
     /// `[query][key]`.
     bias: &'a mut [f32],
     transposed_bias: &'a mut [f32],
+    upcoming: &'a mut Upcoming,
 }
 
 /// The state of a panel's queries.
@@ -111,9 +113,10 @@ impl<'a, P: Product> Prefill<'a, P> {
     /// Writes the partial results of a block of one K/V head. `results` has room for whole panels.
     pub fn attend(
         product: P,
-        block: &'a Block<'a>,
+        block: &Block<'_>,
         keys: Range<usize>,
-        scratch: &'a mut [f32],
+        next: Option<&Block<'_>>,
+        scratch: &mut [f32],
         results: &mut [f32],
     ) {
         let sizes = Self::buffer_sizes(block.args(), block.rows.len());
@@ -130,6 +133,7 @@ impl<'a, P: Product> Prefill<'a, P> {
             scores,
             bias,
             transposed_bias,
+            upcoming: &mut Upcoming::new(),
         };
         for panel in Self::panels(block, shape, panels) {
             kernel.begin(panel);
@@ -143,6 +147,7 @@ impl<'a, P: Product> Prefill<'a, P> {
             let v = v.head(block.kv_heads.start);
             kernel.stage_keys(k.head(block.kv_heads.start));
             kernel.stage_values(v);
+            kernel.look_ahead(&tile, tile.end..seen.end, next);
             for panel in Self::panels(block, shape, panels) {
                 kernel.attend_tile(panel, &tile, v);
             }
@@ -225,6 +230,38 @@ impl<'a, P: Product> Prefill<'a, P> {
         }
     }
 
+    /// Lists what to prefetch during a tile: the next one, or else what ends this block and begins
+    /// the next.
+    fn look_ahead(&mut self, tile: &Range<usize>, rest: Range<usize>, next: Option<&Block<'_>>) {
+        let (block, upcoming) = (self.block, &mut *self.upcoming);
+        let first_tile = |upcoming: &mut Upcoming, block: &Block<'_>, keys: Range<usize>| {
+            let keys = keys.start..keys.end.min(keys.start + Self::TILE_KEYS);
+            for tile in [&block.k(keys.clone()), &block.v(keys)] {
+                let tile = tile.head(block.kv_heads.start);
+                (0..tile.keys()).for_each(|key| upcoming.push(tile.row(key)));
+            }
+        };
+        upcoming.clear();
+        if rest.is_empty() {
+            block
+                .queries()
+                .for_each(|query| upcoming.push(block.out(query)));
+            if let Some(next) = next {
+                next.queries()
+                    .for_each(|query| upcoming.push(next.q(query)));
+                first_tile(
+                    upcoming,
+                    next,
+                    next.seen_by_any(&next.rows, &(0..next.sequence.keys)),
+                );
+            }
+        } else {
+            first_tile(upcoming, block, rest);
+        }
+        let register_tiles = (tile.len() + self.shape.head_dim_v) / Self::ROWS;
+        upcoming.pace(block.rows.len().div_ceil(Self::PANEL) * register_tiles);
+    }
+
     fn stage_keys(&mut self, keys: HeadTile<'_>) {
         let (product, staged) = (self.product, self.k.chunks_exact_mut(self.shape.k_stride));
         let depth = self.shape.depth.next_multiple_of(Self::LANES);
@@ -281,6 +318,7 @@ impl<'a, P: Product> Prefill<'a, P> {
     fn multiply_keys(&mut self, panel: &Panel<'_>, keys: &Range<usize>) {
         let (product, simd, shape) = (self.product, self.product.simd(), self.shape);
         let (k, q) = (&self.k[keys.start * shape.k_stride..], &*panel.q);
+        let upcoming = &mut *self.upcoming;
         let scores = &mut self.scores[..keys.len().next_multiple_of(Self::ROWS) * Self::PANEL];
         vectorized!(
             product,
@@ -288,6 +326,7 @@ impl<'a, P: Product> Prefill<'a, P> {
                 .chunks_exact_mut(Self::ROWS * Self::PANEL)
                 .enumerate()
             {
+                upcoming.step();
                 let k = &k[i * Self::ROWS * shape.k_stride..];
                 let sums = Self::multiply(product, k, [shape.k_stride, 1], q, shape.depth);
                 for (i, scores) in scores.chunks_exact_mut(Self::LANES).enumerate() {
@@ -352,14 +391,21 @@ impl<'a, P: Product> Prefill<'a, P> {
     }
 
     /// `out = out * rescale + V' weights`.
-    fn multiply_values(&self, panel: &mut Panel<'_>, keys: &Range<usize>, rescale: PerQuery<P>) {
+    fn multiply_values(
+        &mut self,
+        panel: &mut Panel<'_>,
+        keys: &Range<usize>,
+        rescale: PerQuery<P>,
+    ) {
         let (product, simd, shape) = (self.product, self.product.simd(), self.shape);
         let v = &self.v[keys.start / P::PER_WORD * shape.v_stride..];
         let (weights, words) = (&*self.scores, keys.len().div_ceil(P::PER_WORD));
+        let upcoming = &mut *self.upcoming;
         let out = &mut panel.out[..shape.head_dim_v.next_multiple_of(Self::ROWS) * Self::PANEL];
         vectorized!(
             product,
             for (i, out) in out.chunks_exact_mut(Self::ROWS * Self::PANEL).enumerate() {
+                upcoming.step();
                 let v = &v[i * Self::ROWS..];
                 let sums = Self::multiply(product, v, [1, shape.v_stride], weights, words);
                 for (i, out) in out.chunks_exact_mut(Self::LANES).enumerate() {

@@ -93,6 +93,11 @@ impl Row {
     }
 
     #[inline(always)]
+    pub fn bytes(self) -> usize {
+        self.len * element_size(self.dtype)
+    }
+
+    #[inline(always)]
     pub fn slice(self, range: Range<usize>) -> Row {
         assert!(range.start <= range.end && range.end <= self.len);
         Row {

@@ -12,7 +12,7 @@ use crate::args::AttentionArgs;
 
 /// A block's queries and outputs stay in the second-level cache, with room for tiles beside them.
 const BLOCK_FLOATS: usize = 64 << 10;
-const MAX_BLOCK_ROWS: usize = 256;
+const MAX_BLOCK_ROWS: usize = 512;
 /// Enough tasks for each thread that all finish at about the same time.
 const TASKS_PER_THREAD: usize = 4;
 
@@ -118,6 +118,9 @@ pub(super) struct Blocking {
     rows: usize,
     decode_heads: usize,
     decode_rows: usize,
+    /// Whether a thread claims each task one early, to prefetch for it. That takes so many tasks
+    /// that one more at the end does not matter.
+    pub claims_ahead: bool,
 }
 
 impl Blocking {
@@ -135,10 +138,15 @@ impl Blocking {
         } else {
             rows.next_multiple_of(panel)
         };
+        let rows = rows.clamp(panel, extent.block_rows(panel));
+        let blocks = extent.batch * extent.heads_kv * extent.mean_rows.div_ceil(rows);
+        let decode_rows = (panel / 2).min(MAX_DECODE_ROWS);
+        let is_prefill = extent.mean_rows > decode_rows && splits == 1;
         Blocking {
-            rows: rows.clamp(panel, extent.block_rows(panel)),
+            rows,
             decode_heads: extent.heads_kv.div_ceil(parts),
-            decode_rows: (panel / 2).min(MAX_DECODE_ROWS),
+            decode_rows,
+            claims_ahead: is_prefill && blocks >= 48 * (threads - 1),
         }
     }
 
@@ -160,6 +168,8 @@ pub(super) struct Task<'a> {
     pub block: Block<'a>,
     pub split: usize,
     pub is_decode: bool,
+    /// The block that the same thread takes next, where that is known.
+    pub next: Option<Block<'a>>,
 }
 
 /// Finds tasks by their numbers, which must rise, without a table of them.
@@ -206,6 +216,7 @@ impl<'a> Tasks<'a> {
                     block: unsafe { Block::new(args, sequence, kv_heads, own_rows) },
                     split,
                     is_decode: self.blocking.is_decode(rows),
+                    next: None,
                 });
             }
             self.first += blocks * self.splits;
