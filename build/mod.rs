@@ -13,6 +13,13 @@ pub type Result<T> = std::result::Result<T, String>;
 
 pub fn kernels() -> Result<()> {
     write(&out_dir().join("generated/args.hpp"), args_header::text())?;
+    // tests/hip_build.rs runs this script again, with other settings and without the other back end.
+    if let Ok(script) = env::current_exe() {
+        println!(
+            "cargo::rustc-env=WAVEATTN_BUILD_SCRIPT={}",
+            script.display()
+        );
+    }
     #[cfg(feature = "hip")]
     hip::build()?;
     Ok(())
@@ -26,6 +33,11 @@ pub fn out_dir() -> PathBuf {
 pub fn setting(name: &str) -> Option<String> {
     println!("cargo::rerun-if-env-changed={name}");
     env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// For CI. Users' compilers may warn of more than ours, which must not stop their builds.
+pub fn denies_warnings() -> bool {
+    setting("WAVEATTN_DENY_WARNINGS").is_some()
 }
 
 pub fn read(path: &Path) -> Result<Vec<u8>> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::build::jobs::{Compiler, Job};
-use crate::build::{Result, out_dir, setting};
+use crate::build::{Result, denies_warnings, out_dir, setting};
 
 /// The kernels use no ROCm header or device library, so hipcc and a stock clang both take these.
 /// Code object 5 loads on every ROCm 6 and 7.
@@ -74,8 +74,7 @@ impl HipCompiler {
         if text.contains("HIP version") {
             flags.insert(0, "--genco".into());
         }
-        // Users' compilers may warn of more than ours, which must not stop their builds.
-        if setting("WAVEATTN_DENY_WARNINGS").is_some() {
+        if denies_warnings() {
             flags.push("-Werror".into());
         }
         let version = versions.join(", ");

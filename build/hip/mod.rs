@@ -10,7 +10,7 @@ use std::path::Path;
 use self::compiler::HipCompiler;
 use self::variants::{Kind, UTILITIES, UTILITY_THREADS, Variant};
 use super::jobs::Job;
-use super::{Result, out_dir, read, setting, write};
+use super::{Result, denies_warnings, out_dir, read, setting, write};
 
 pub fn build() -> Result<()> {
     let targets = targets::chosen()?;
@@ -41,10 +41,14 @@ pub fn build() -> Result<()> {
     );
     for ((target, name), Job { output, .. }) in names.iter().zip(&jobs) {
         if uses_scratch(output)? {
-            println!(
-                "cargo::warning={version} spills registers in {name} for {target}, which will be \
-                 slow; set WAVEATTN_HIP_COMPILER to another compiler, such as clang-22"
+            let warning = format!(
+                "{version} spills registers in {name} for {target}, which will be slow; set \
+                 WAVEATTN_HIP_COMPILER to another compiler, such as clang-22"
             );
+            if denies_warnings() {
+                return Err(warning);
+            }
+            println!("cargo::warning={warning}");
         }
         table += &format!(
             "    CodeObject {{ target: {target:?}, name: {name:?}, image: &Aligned(*include_bytes!({output:?})) }},\n"
