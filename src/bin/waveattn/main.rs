@@ -8,6 +8,7 @@ mod commands;
 mod failure;
 mod hardware;
 mod results;
+mod routes;
 mod staged;
 mod stopwatch;
 mod suite;

@@ -103,6 +103,10 @@ impl Guarded {
         })
     }
 
+    pub fn view(&self) -> Result<Tensor<'_>> {
+        self.view_as(self.layout.shape())
+    }
+
     /// The same start and strides, with other extents.
     fn view_as(&self, shape: &[usize]) -> Result<Tensor<'_>> {
         let layout = self.placement.layout(self.layout.dtype(), shape)?;
@@ -222,8 +226,13 @@ impl<'a> Staged<'a> {
         })
     }
 
-    pub fn inputs(&self) -> Result<Inputs<Tensor<'_>>> {
-        views(&self.inputs, self.case)
+    /// The stream, the inputs and the outputs, for a caller that launches by itself.
+    pub fn parts(&mut self) -> Result<(&Stream, Inputs<Tensor<'_>>, Outputs<'_>)> {
+        let mut outputs = Outputs::new(self.out.view_mut()?);
+        if let Some(lse) = &mut self.lse {
+            outputs = outputs.lse(lse.view_mut()?);
+        }
+        Ok((&self.stream, views(&self.inputs, self.case)?, outputs))
     }
 
     /// Whether the planned kernel has no reason to leave the call to its general twin.
@@ -236,7 +245,7 @@ impl<'a> Staged<'a> {
 
     pub fn launcher(&self, options: &waveattn::Options) -> Result<Launcher> {
         let device = self.stream.device();
-        let plan = device.plan(&self.inputs()?, options)?;
+        let plan = device.plan(&self.case.layouts()?, options)?;
         let shape = [plan.workspace_bytes().div_ceil(DType::F32.size())];
         let placement = Placement::contiguous(&shape);
         let workspace = Guarded::output(device, "workspace", (DType::F32, &shape), placement)?;
@@ -245,13 +254,9 @@ impl<'a> Staged<'a> {
 
     /// Queues the call, and returns the name of the kernel that runs it.
     pub fn launch(&mut self, launcher: &mut Launcher) -> Result<&'static str> {
-        let mut outputs =
-            Outputs::new(self.out.view_mut()?).workspace(launcher.workspace.view_mut()?);
-        if let Some(lse) = &mut self.lse {
-            outputs = outputs.lse(lse.view_mut()?);
-        }
-        let inputs = views(&self.inputs, self.case)?;
-        Ok(launcher.plan.launch(&self.stream, &inputs, outputs)?)
+        let (stream, inputs, outputs) = self.parts()?;
+        let outputs = outputs.workspace(launcher.workspace.view_mut()?);
+        Ok(launcher.plan.launch(stream, &inputs, outputs)?)
     }
 
     /// Fills all that a launch writes, guard bands included, with `byte`.
@@ -281,5 +286,5 @@ fn views<'a>(inputs: &'a BTreeMap<&str, Guarded>, case: &Case) -> Result<Inputs<
         let input = inputs.get(name).unwrap_or(&inputs["k"]);
         views.insert(name, input.view_as(array.shape())?);
     }
-    Ok(assemble(|name| views.get(name).cloned()))
+    Ok(assemble(Inputs::new, |name| views.get(name).cloned()))
 }

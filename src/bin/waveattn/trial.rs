@@ -4,8 +4,9 @@ use waveattn::accuracy::{self, Report, Rule};
 use waveattn::reference::Reference;
 use waveattn::{Device, DeviceId};
 
-use crate::case::{Array, Case, Demand, Settings};
+use crate::case::{Array, Case, Demand, Route, Settings};
 use crate::failure::{Failure, Result};
+use crate::routes;
 use crate::staged::{Launcher, NAN_BYTE, Staged};
 
 /// A byte that makes a huge finite number in every type, which a maximum would not pass over as it
@@ -56,7 +57,8 @@ impl<'a> Trial<'a> {
         let outcome = launched?;
         let planned = launcher.plan.kernel();
         let asked_for = settings.kernel.as_deref().unwrap_or(planned);
-        if asked_for != planned || (outcome.kernel != planned && self.staged.is_aligned()) {
+        let must_run = case.route() == Route::Direct && self.staged.is_aligned();
+        if asked_for != planned || (outcome.kernel != planned && must_run) {
             return wrong(format!("{} ran in place of {asked_for}", outcome.kernel));
         }
         let reference = match &self.reference {
@@ -81,7 +83,11 @@ impl<'a> Trial<'a> {
 
     fn launch(&mut self, launcher: &mut Launcher, poison: u8) -> Result<Outcome> {
         self.staged.poison(launcher, poison)?;
-        let kernel = self.staged.launch(launcher)?;
+        let kernel = match self.staged.case.route() {
+            Route::Direct => self.staged.launch(launcher),
+            Route::Merged(parts) => routes::merge(&mut self.staged, parts.into()),
+            Route::Cached(page_size) => routes::cache(&mut self.staged, page_size.map(usize::from)),
+        }?;
         let (out, lse) = self.staged.fetch(launcher, poison)?;
         Ok(Outcome { kernel, out, lse })
     }

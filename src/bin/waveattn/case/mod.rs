@@ -13,7 +13,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use waveattn::ndarray::ArrayD;
 use waveattn::reference::{self, Reference};
-use waveattn::{DType, Device, Inputs, Tensor};
+use waveattn::{DType, Device, Inputs, Layout, Tensor};
 
 use crate::failure::Result;
 pub use array::Array;
@@ -38,6 +38,7 @@ pub struct Case {
 #[serde(default)]
 pub struct Staging {
     pub demand: Demand,
+    pub route: Route,
     /// By tensor, `out` and `lse` included. The others are contiguous.
     pub placements: BTreeMap<String, Placement>,
     /// Whether `v` is a view of the first columns of `k`.
@@ -57,6 +58,19 @@ pub enum Demand {
     Strict,
     /// The tables hold nonsense. The CPU refuses them, and a GPU stays inside its tensors.
     Contained,
+}
+
+/// Which parts of the library lead to the result.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Route {
+    /// One launch of a plan.
+    #[default]
+    Direct,
+    /// `Stream::merge`, of the exact results over this many ranges of the keys.
+    Merged(u8),
+    /// A `KvCache`, with pages of this size if any, and then a launch on it.
+    Cached(Option<u16>),
 }
 
 impl Case {
@@ -105,12 +119,30 @@ impl Case {
         self.staging.as_ref().map_or(Demand::Accurate, |s| s.demand)
     }
 
+    pub fn route(&self) -> Route {
+        self.staging.as_ref().map_or(Route::Direct, |s| s.route)
+    }
+
     pub fn dtype(&self) -> DType {
         self.tensors["q"].dtype()
     }
 
     pub fn inputs(&self) -> Inputs<Tensor<'_>> {
-        assemble(|name| self.tensors.get(name).map(Array::view))
+        assemble(Inputs::new, |name| self.tensors.get(name).map(Array::view))
+    }
+
+    /// The inputs as they lie once staged.
+    pub fn layouts(&self) -> Result<Inputs<Layout>> {
+        let v_in_k = self.staging.as_ref().is_some_and(|s| s.v_in_k);
+        let mut layouts = BTreeMap::new();
+        for (&name, array) in &self.tensors {
+            let owner = if name == "v" && v_in_k { "k" } else { name };
+            let placement = self.placement(owner, self.tensors[owner].shape());
+            layouts.insert(name, placement.layout(array.dtype(), array.shape())?);
+        }
+        Ok(assemble(Inputs::from_layouts, |name| {
+            layouts.get(name).cloned()
+        }))
     }
 
     /// Fails if no device would accept the shapes, types and options. The methods below need it.
@@ -166,9 +198,9 @@ impl Case {
     }
 }
 
-type Attach<'a> = fn(Inputs<Tensor<'a>>, Tensor<'a>) -> Inputs<Tensor<'a>>;
+type Attach<T> = fn(Inputs<T>, T) -> Inputs<T>;
 
-fn optional_inputs<'a>() -> [(&'static str, Attach<'a>); 7] {
+fn optional_inputs<T>() -> [(&'static str, Attach<T>); 7] {
     [
         ("kv_lens", Inputs::kv_lens),
         ("cu_seqlens_q", Inputs::cu_seqlens_q),
@@ -181,13 +213,13 @@ fn optional_inputs<'a>() -> [(&'static str, Attach<'a>); 7] {
 }
 
 fn input_names() -> impl Iterator<Item = &'static str> {
-    (["q", "k", "v"].into_iter()).chain(optional_inputs().map(|(name, _)| name))
+    (["q", "k", "v"].into_iter()).chain(optional_inputs::<()>().map(|(name, _)| name))
 }
 
 /// The inputs that `tensor` finds by name, among which are `q`, `k` and `v`.
-pub fn assemble<'a>(tensor: impl Fn(&str) -> Option<Tensor<'a>>) -> Inputs<Tensor<'a>> {
+pub fn assemble<T>(new: fn(T, T, T) -> Inputs<T>, tensor: impl Fn(&str) -> Option<T>) -> Inputs<T> {
     let [q, k, v] = ["q", "k", "v"].map(|name| tensor(name).expect("every case has it"));
-    let mut inputs = Inputs::new(q, k, v);
+    let mut inputs = new(q, k, v);
     for (name, attach) in optional_inputs() {
         inputs = tensor(name).into_iter().fold(inputs, attach);
     }

@@ -41,7 +41,12 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 5)]
     max_failures: usize,
     /// The folder for the case files of failures
-    #[arg(long, value_name = "DIR", default_value = "waveattn-failures")]
+    #[arg(
+        long,
+        value_name = "DIR",
+        env = "WAVEATTN_FAILURES",
+        default_value = "waveattn-failures"
+    )]
     failures: PathBuf,
     /// Print a line for every run
     #[arg(short, long)]

@@ -7,6 +7,7 @@ mod random;
 pub mod runner;
 mod situations;
 mod sweep;
+mod utilities;
 
 use fastrand::Rng;
 use waveattn::{DType, Device, DeviceId};
@@ -29,6 +30,8 @@ pub enum Group {
     Features,
     /// Nonsense in the lengths, offsets and page numbers
     Wild,
+    /// Merging partial results, and the KV cache
+    Utilities,
     /// Seeded combinations of everything
     Random,
     /// Full-size shapes, on sampled rows
@@ -109,6 +112,7 @@ impl Group {
             Group::Situations => situations::jobs(scope),
             Group::Features => features::jobs(scope),
             Group::Wild => features::wild_jobs(scope),
+            Group::Utilities => utilities::jobs(scope),
             Group::Random => random::jobs(scope),
             Group::Large => large::jobs(scope),
         };

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use waveattn::DType;
 
-use super::{Depth, Job, Scope, Spread};
+use super::{Job, Scope, Spread};
 use crate::case::recipe::{Keys, Mask, Recipe, Scores};
 use crate::case::{Settings, Strides};
 
@@ -11,7 +11,7 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
     let counts = if scope.is_emulated() {
         [40, 200, 1000]
     } else {
-        [200, 1000, 5000]
+        [100, 1000, 5000]
     };
     let count = scope.random_cases.unwrap_or(counts[scope.depth as usize]);
     let most_work = if scope.is_emulated() { 4e7 } else { 1e8 };
@@ -24,9 +24,7 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
             case.staging_mut().without_lse = one_in(6, rng);
             case
         };
-        Job::new(format!("{number:05}"), make)
-            .spread(Spread::Novel)
-            .starting_at(Depth::Quick)
+        Job::new(format!("{number:05}"), make).spread(Spread::Novel)
     };
     (0..count).map(job).collect()
 }

@@ -5,8 +5,9 @@ use std::collections::HashSet;
 use waveattn::{DeviceId, Schedule};
 
 use super::{Depth, Job, Scope, Spread};
-use crate::case::{Case, Settings};
+use crate::case::{Case, Route, Settings};
 use crate::failure::Result;
+use crate::routes;
 use crate::trial::Trial;
 
 const SCHEDULES: [Schedule; 3] = [Schedule::Minimal, Schedule::PingPong, Schedule::Ring];
@@ -59,17 +60,21 @@ impl<'a> Runner<'a> {
 
     /// Fails as a whole if the case cannot be put on the device, or no kernel takes it.
     pub fn run(&mut self, job: &Job, case: &Case) -> Result<Vec<Run>> {
+        let candidates = self.candidates(case)?;
+        let chosen = self.choose(job, case, candidates);
+        if chosen.is_empty() {
+            return Ok(Vec::new());
+        }
         let mut trial = Trial::new(self.scope.device, case)?;
-        let candidates = self.candidates(&trial)?;
         // The emulator finds races and unwritten memory by itself, so a quick run need not repeat.
         let repeat = self.scope.depth > Depth::Quick || !self.scope.is_emulated();
         let mut runs = Vec::new();
         for Candidate {
             kernel, schedule, ..
-        } in self.choose(job, case, candidates)
+        } in chosen
         {
             let settings = Settings {
-                kernel: Some(kernel.into()),
+                kernel: (case.route() == Route::Direct).then(|| kernel.into()),
                 schedule,
                 ..case.settings.clone()
             };
@@ -85,9 +90,21 @@ impl<'a> Runner<'a> {
         Ok(runs)
     }
 
-    fn candidates(&mut self, trial: &Trial<'_>) -> Result<Vec<Candidate>> {
-        let (device, inputs) = (self.scope.device, trial.staged.inputs()?);
-        let options = trial.staged.case.settings.options();
+    fn candidates(&mut self, case: &Case) -> Result<Vec<Candidate>> {
+        let sole = |kernel| {
+            vec![Candidate {
+                kernel,
+                schedule: None,
+                is_default: true,
+            }]
+        };
+        match case.route() {
+            Route::Merged(_) => return Ok(sole(routes::MERGE)),
+            Route::Cached(_) => return Ok(sole(routes::APPEND)),
+            Route::Direct => {}
+        }
+        let (device, inputs, options) =
+            (self.scope.device, case.layouts()?, case.settings.options());
         let mut offers = vec![(None, device.kernels(&inputs, &options)?)];
         if matches!(device.id(), DeviceId::Hip(_)) {
             // Not every call has a kernel in every schedule.

@@ -49,9 +49,9 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
             };
             for (shape, depth, recipe) in shapes(&base, scope) {
                 let size = format!("{dtype}-d{head_dim}-{head_dim_v}");
-                // A quick run on the emulator gives a kernel only one of its head sizes.
-                let label = match scope.is_emulated() && scope.depth == Depth::Quick {
-                    true => shape.into(),
+                // A quick run gives a kernel only one of its head sizes.
+                let label = match !scope.is_real_gpu() && scope.depth == Depth::Quick {
+                    true => format!("{shape}-{dtype}"),
                     false => format!("{shape}-{size}"),
                 };
                 jobs.extend(FLAVOURS.map(|(flavour, change)| {

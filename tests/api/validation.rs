@@ -1,0 +1,511 @@
+//! Every kind of bad input gives a typed error that names the argument and its values.
+
+use std::fmt::Debug;
+
+use waveattn::half::f16;
+use waveattn::ndarray::{Array2, Array3, Array4, arr2};
+use waveattn::{
+    DType, Device, DeviceId, Error, Inputs, Layout, Options, Outputs, Result, Schedule, Tensor,
+    reference,
+};
+
+const Q: [usize; 4] = [2, 5, 6, 8];
+const KV: [usize; 4] = [2, 7, 3, 8];
+
+fn of(dtype: DType, shape: &[usize]) -> Layout {
+    Layout::contiguous(dtype, shape).unwrap()
+}
+
+fn half(shape: &[usize]) -> Layout {
+    of(DType::F16, shape)
+}
+
+fn ints(shape: &[usize]) -> Layout {
+    of(DType::I32, shape)
+}
+
+fn call(q: &[usize], k: &[usize], v: &[usize]) -> Inputs<Layout> {
+    Inputs::from_layouts(half(q), half(k), half(v))
+}
+
+fn dense() -> Inputs<Layout> {
+    call(&Q, &KV, &KV)
+}
+
+fn paged(pages: &[usize], table: &[usize]) -> Inputs<Layout> {
+    call(&Q, pages, pages)
+        .kv_lens(ints(&[2]))
+        .block_table(ints(table))
+}
+
+fn packed_q() -> Inputs<Layout> {
+    call(&Q[1..], &KV, &KV).cu_seqlens_q(ints(&[3]))
+}
+
+fn packed_k() -> Inputs<Layout> {
+    call(&Q, &KV[1..], &KV[1..]).cu_seqlens_k(ints(&[3]))
+}
+
+fn plan(inputs: &Inputs<Layout>) -> Result<waveattn::Plan> {
+    Device::cpu().plan(inputs, &Options::new())
+}
+
+#[track_caller]
+fn assert_value<T: Debug>(result: Result<T>, expected: (&str, &str)) {
+    match result.unwrap_err() {
+        Error::Value { name, value, .. } if name == expected.0 && value.contains(expected.1) => {}
+        other => panic!("expected {expected:?}, got {other:?}"),
+    }
+}
+
+#[test]
+fn the_calls_that_the_other_tests_spoil_are_valid() {
+    for inputs in [
+        dense(),
+        paged(&[4, 16, 3, 8], &[2, 3]),
+        packed_q(),
+        packed_k(),
+    ] {
+        plan(&inputs).unwrap();
+    }
+}
+
+#[test]
+fn a_shape_that_does_not_fit_is_named() {
+    let flags = |shape| of(DType::Bool, shape);
+    let cases: Vec<(Inputs<Layout>, &str, &[usize], &str)> = vec![
+        (call(&[5, 6, 8], &KV, &KV), "q", &[5, 6, 8], "4 axes"),
+        (call(&[], &KV, &KV), "q", &[], "4 axes"),
+        (
+            call(&Q, &[1, 2, 7, 3, 8], &KV),
+            "k",
+            &[1, 2, 7, 3, 8],
+            "4 axes",
+        ),
+        (dense().cu_seqlens_q(ints(&[3])), "q", &Q, "cu_seqlens_q"),
+        (dense().cu_seqlens_k(ints(&[3])), "k", &KV, "cu_seqlens_k"),
+        (call(&Q, &[2, 7, 3, 9], &KV), "k", &[2, 7, 3, 9], "8"),
+        (
+            call(&Q, &KV, &[2, 6, 3, 8]),
+            "v",
+            &[2, 6, 3, 8],
+            "[2, 7, 3, 8]",
+        ),
+        (
+            call(&Q, &KV, &[2, 7, 1, 8]),
+            "v",
+            &[2, 7, 1, 8],
+            "[2, 7, 3, 8]",
+        ),
+        (
+            call(&Q, &[3, 7, 3, 8], &[3, 7, 3, 8]),
+            "k",
+            &[3, 7, 3, 8],
+            "batch",
+        ),
+        (
+            call(&Q, &[2, 7, 4, 8], &[2, 7, 4, 8]),
+            "k",
+            &[2, 7, 4, 8],
+            "6 heads",
+        ),
+        (
+            call(&Q, &[2, 7, 0, 8], &[2, 7, 0, 8]),
+            "k",
+            &[2, 7, 0, 8],
+            "6 heads",
+        ),
+        (
+            call(&[2, 5, 6, 0], &KV, &KV),
+            "q",
+            &[2, 5, 6, 0],
+            "at least 1",
+        ),
+        (
+            call(&Q, &KV, &[2, 7, 3, 0]),
+            "v",
+            &[2, 7, 3, 0],
+            "at least 1",
+        ),
+        (
+            call(&[2, 1 << 31, 6, 8], &KV, &KV),
+            "q",
+            &[2, 1 << 31, 6, 8],
+            "exceed",
+        ),
+        (dense().kv_lens(ints(&[3])), "kv_lens", &[3], "[2]"),
+        (dense().kv_lens(ints(&[2, 1])), "kv_lens", &[2, 1], "[2]"),
+        (
+            packed_q().cu_seqlens_q(ints(&[0])),
+            "cu_seqlens_q",
+            &[0],
+            "batch + 1",
+        ),
+        (
+            packed_q().cu_seqlens_q(ints(&[1])),
+            "cu_seqlens_q",
+            &[1],
+            "5 rows",
+        ),
+        (
+            packed_k().cu_seqlens_k(ints(&[2])),
+            "cu_seqlens_k",
+            &[2],
+            "[3]",
+        ),
+        (
+            paged(&[4, 16, 3, 8], &[3, 3]),
+            "block_table",
+            &[3, 3],
+            "[2, max_pages]",
+        ),
+        (
+            paged(&[4, 16, 3, 8], &[2]),
+            "block_table",
+            &[2],
+            "[2, max_pages]",
+        ),
+        (
+            paged(&[4, 16, 3, 8], &[2, 1 << 28]),
+            "block_table",
+            &[2, 1 << 28],
+            "exceed",
+        ),
+        (
+            paged(&[4, 0, 3, 8], &[2, 3]),
+            "k",
+            &[4, 0, 3, 8],
+            "page size",
+        ),
+        (
+            dense().mask(flags(&[2, 7])),
+            "mask",
+            &[2, 7],
+            "[2, 6, 5, 7]",
+        ),
+        (
+            dense().mask(flags(&[2, 3, 5, 7])),
+            "mask",
+            &[2, 3, 5, 7],
+            "[2, 6, 5, 7]",
+        ),
+        (
+            dense().mask(flags(&[1; 5])),
+            "mask",
+            &[1; 5],
+            "[2, 6, 5, 7]",
+        ),
+        (
+            dense().alibi_slopes(half(&[3])),
+            "alibi_slopes",
+            &[3],
+            "[6]",
+        ),
+        (dense().sinks(half(&[])), "sinks", &[], "[6]"),
+    ];
+    for (inputs, name, given, words) in cases {
+        match plan(&inputs).unwrap_err() {
+            Error::Shape {
+                tensor,
+                shape,
+                rule,
+                ..
+            } if tensor == name && shape == given && rule.contains(words) => {}
+            other => panic!("expected {name} {given:?} and {words:?}, got {other:?}"),
+        }
+    }
+}
+
+#[test]
+fn a_type_that_does_not_fit_is_named() {
+    use DType::{Bf16, Bool, F16, F32, I32};
+    let typed = |q, k, v| Inputs::from_layouts(of(q, &Q), of(k, &KV), of(v, &KV));
+    let cases = [
+        (typed(I32, I32, I32), "q", I32),
+        (typed(Bool, Bool, Bool), "q", Bool),
+        (typed(F16, Bf16, F16), "k", Bf16),
+        (typed(F16, F16, F32), "v", F32),
+        (dense().kv_lens(of(F32, &[2])), "kv_lens", F32),
+        (packed_q().cu_seqlens_q(half(&[3])), "cu_seqlens_q", F16),
+        (
+            packed_k().cu_seqlens_k(of(Bool, &[3])),
+            "cu_seqlens_k",
+            Bool,
+        ),
+        (
+            paged(&KV, &[2, 1]).block_table(of(F32, &[2, 1])),
+            "block_table",
+            F32,
+        ),
+        (dense().mask(ints(&[7])), "mask", I32),
+        (dense().mask(of(Bf16, &[7])), "mask", Bf16),
+        (dense().alibi_slopes(of(Bf16, &[6])), "alibi_slopes", Bf16),
+        (dense().sinks(ints(&[6])), "sinks", I32),
+    ];
+    for (inputs, name, given) in cases {
+        match plan(&inputs).unwrap_err() {
+            Error::Type { tensor, dtype, .. } if (tensor, dtype) == (name, given) => {}
+            other => panic!("expected {name} {given}, got {other:?}"),
+        }
+    }
+}
+
+#[test]
+fn tensors_that_exclude_each_other_are_both_named() {
+    let cases = [
+        (dense().block_table(ints(&[2, 1])), "block_table", "kv_lens"),
+        (
+            paged(&KV, &[2, 1]).cu_seqlens_k(ints(&[3])),
+            "block_table",
+            "cu_seqlens_k",
+        ),
+        (paged(&KV, &[2, 1]).mask(half(&[1])), "mask", "block_table"),
+        (packed_q().mask(half(&[1])), "mask", "cu_seqlens_q"),
+        (packed_k().mask(half(&[1])), "mask", "cu_seqlens_k"),
+    ];
+    for (inputs, first, second) in cases {
+        let error = plan(&inputs).unwrap_err();
+        let message = error.to_string();
+        assert!(
+            error.is_bad_input() && message.starts_with(first) && message.contains(second),
+            "{message}"
+        );
+    }
+}
+
+#[test]
+fn a_bad_option_is_named() {
+    let cases = [
+        (Options::new().scale(f32::NAN), ("scale", "NaN")),
+        (Options::new().scale(f32::NEG_INFINITY), ("scale", "-inf")),
+        (Options::new().softcap(0.0), ("softcap", "0.0")),
+        (Options::new().softcap(-2.5), ("softcap", "-2.5")),
+        (Options::new().softcap(f32::INFINITY), ("softcap", "inf")),
+        (Options::new().softcap(f32::NAN), ("softcap", "NaN")),
+        (Options::new().splits(0), ("splits", "0")),
+    ];
+    for (options, expected) in cases {
+        assert_value(Device::cpu().plan(&dense(), &options), expected);
+        assert_value(Device::auto(&dense(), &options), expected);
+    }
+    assert_value("gpu".parse::<DeviceId>(), ("device", "gpu"));
+    assert_value("hip:-1".parse::<DeviceId>(), ("device", "hip:-1"));
+    assert_value("fast".parse::<Schedule>(), ("schedule", "fast"));
+}
+
+#[test]
+fn what_a_device_lacks_is_not_bad_input() {
+    for (options, words) in [
+        (Options::new().kernel("nope"), "nope"),
+        (Options::new().schedule(Schedule::Ring), "ring"),
+    ] {
+        let error = Device::cpu().plan(&dense(), &options).unwrap_err();
+        assert!(
+            matches!(&error, Error::Unsupported { device: DeviceId::Cpu, feature, .. } if feature.contains(words))
+        );
+        assert!(!error.is_bad_input());
+    }
+    let absent = Device::open(DeviceId::Hip(4000)).unwrap_err();
+    assert!(
+        matches!(
+            absent,
+            Error::Unavailable {
+                device: DeviceId::Hip(4000),
+                ..
+            }
+        ),
+        "{absent}"
+    );
+}
+
+#[test]
+fn a_wrong_length_offset_or_page_is_named_with_its_index() {
+    let (q, kv) = (Array4::<f32>::ones(Q), Array4::<f32>::ones(KV));
+    let (packed_q, packed_kv) = (
+        Array3::<f32>::ones([5, 6, 8]),
+        Array3::<f32>::ones([7, 3, 8]),
+    );
+    let lengths = |lengths: &'static [i32]| Inputs::new(&q, &kv, &kv).kv_lens(lengths);
+    let queries = |offsets: &'static [i32]| Inputs::new(&packed_q, &kv, &kv).cu_seqlens_q(offsets);
+    let keys =
+        |offsets: &'static [i32]| Inputs::new(&q, &packed_kv, &packed_kv).cu_seqlens_k(offsets);
+    let tables: [Array2<i32>; 2] = [arr2(&[[0, -9], [1, 2]]), arr2(&[[-1, 0], [1, 0]])];
+    let cases = [
+        (lengths(&[7, 8]), ("kv_lens[1]", "8")),
+        (lengths(&[-1, 7]), ("kv_lens[0]", "-1")),
+        (queries(&[1, 2, 5]), ("cu_seqlens_q[0]", "1")),
+        (queries(&[0, 6, 5]), ("cu_seqlens_q[1]", "6")),
+        (queries(&[0, 2, 4]), ("cu_seqlens_q[2]", "4")),
+        (keys(&[0, -1, 7]), ("cu_seqlens_k[1]", "-1")),
+        (keys(&[0, 3, 7]).kv_lens(&[4, 4][..]), ("kv_lens[0]", "4")),
+        (
+            lengths(&[7, 8]).block_table(&tables[0]),
+            ("block_table[1][1]", "2"),
+        ),
+        (
+            lengths(&[1, 1]).block_table(&tables[1]),
+            ("block_table[0][0]", "-1"),
+        ),
+        (
+            lengths(&[0, 15]).block_table(&tables[1]),
+            ("kv_lens[1]", "15"),
+        ),
+    ];
+    for (inputs, expected) in cases {
+        assert_value(
+            Device::cpu().attention::<f32>(&inputs, &Options::new()),
+            expected,
+        );
+        assert_value(reference::attention(&inputs, &Options::new()), expected);
+    }
+}
+
+#[test]
+fn a_launch_takes_only_what_was_planned() {
+    let (device, options) = (Device::cpu(), Options::new());
+    let stream = device.stream().unwrap();
+    let (q, kv, other) = (
+        Array4::<f32>::ones(Q),
+        Array4::<f32>::ones(KV),
+        Array4::<f32>::ones([2, 9, 3, 8]),
+    );
+    let inputs = Inputs::new(&q, &kv, &kv);
+    let plan = device.plan(&inputs, &options).unwrap();
+    let mut workspace = device.allocate(plan.workspace_bytes()).unwrap();
+    let mut launch = |inputs: &Inputs<Tensor<'_>>, outputs: Outputs<'_>| {
+        plan.launch(&stream, inputs, outputs.workspace(&mut workspace))
+    };
+    let mut out = Array4::from_elem(Q, 9.0_f32);
+    assert_value(
+        launch(&Inputs::new(&q, &other, &other), Outputs::new(&mut out)),
+        ("k", "[2, 9, 3, 8]"),
+    );
+    assert_value(
+        launch(&inputs.clone().kv_lens(&[1, 1][..]), Outputs::new(&mut out)),
+        ("kv_lens", "[2]"),
+    );
+    // SAFETY: the launch fails before it reads the tensor.
+    let elsewhere =
+        unsafe { Tensor::from_raw(DeviceId::Hip(3), q.as_ptr().cast(), of(DType::F32, &Q)) };
+    assert_value(
+        launch(
+            &Inputs::new(elsewhere.unwrap(), &kv, &kv),
+            Outputs::new(&mut out),
+        ),
+        ("q", "hip:3"),
+    );
+
+    let narrow = launch(
+        &inputs,
+        Outputs::new(&mut Array4::<f32>::zeros([2, 5, 6, 7])),
+    );
+    assert!(
+        matches!(narrow, Err(Error::Shape { tensor: "out", shape, .. }) if shape == [2, 5, 6, 7])
+    );
+    let halves = launch(&inputs, Outputs::new(&mut Array4::from_elem(Q, f16::ZERO)));
+    assert!(matches!(
+        halves,
+        Err(Error::Type {
+            tensor: "out",
+            dtype: DType::F16,
+            ..
+        })
+    ));
+    let swapped = launch(
+        &inputs,
+        Outputs::new(&mut out).lse(&mut Array3::<f32>::zeros([2, 5, 6])),
+    );
+    assert!(
+        matches!(swapped, Err(Error::Shape { tensor: "lse", shape, .. }) if shape == [2, 5, 6])
+    );
+    assert!(out.iter().all(|&value| value == 9.0));
+
+    let result = device.attention::<f16>(&inputs, &options);
+    assert!(matches!(
+        result,
+        Err(Error::Type {
+            tensor: "q",
+            dtype: DType::F32,
+            ..
+        })
+    ));
+}
+
+#[test]
+fn a_missing_or_small_workspace_is_named() {
+    let (device, (q, kv)) = (
+        Device::cpu(),
+        (
+            Array4::<f32>::ones([1, 1, 1, 8]),
+            Array4::<f32>::ones([1, 4096, 1, 8]),
+        ),
+    );
+    let inputs = Inputs::new(&q, &kv, &kv);
+    let (plan, stream) = (
+        device.plan(&inputs, &Options::new().splits(4)).unwrap(),
+        device.stream().unwrap(),
+    );
+    let (mut out, mut small) = (
+        q.clone(),
+        device.allocate(plan.workspace_bytes() - 4).unwrap(),
+    );
+    assert_value(
+        plan.launch(&stream, &inputs, Outputs::new(&mut out)),
+        ("workspace", "absent"),
+    );
+    let outputs = Outputs::new(&mut out).workspace(&mut small);
+    assert_value(plan.launch(&stream, &inputs, outputs), ("workspace", "f32"));
+}
+
+#[test]
+fn no_view_or_copy_leaves_its_buffer() {
+    let device = Device::cpu();
+    let (stream, mut buffer) = (device.stream().unwrap(), device.allocate(64).unwrap());
+    let strided = |shape: &[usize], strides: &[isize]| Layout::strided(DType::F16, shape, strides);
+    buffer.view(2, half(&[30])).unwrap();
+    assert_value(buffer.view(3, half(&[30])), ("the view", "element 3"));
+    assert_value(buffer.view(usize::MAX, half(&[2])), ("the view", "[2]"));
+    assert_value(
+        buffer.view(2, strided(&[4], &[-1]).unwrap()),
+        ("the view", "[-1]"),
+    );
+    assert_value(
+        buffer.view_mut(0, strided(&[2, 4], &[3, 1]).unwrap()),
+        ("the layout", "[3, 1]"),
+    );
+    assert_value(
+        buffer.write(&stream, 60, &[0; 5]),
+        ("the copy", "5 bytes at offset 60"),
+    );
+    assert_value(
+        buffer.read(&stream, usize::MAX, &mut [0; 2]),
+        ("the copy", "2 bytes"),
+    );
+    assert_value(strided(&[2, 2], &[1]), ("strides", "[1]"));
+    assert_value(strided(&[3], &[isize::MAX]), ("the layout", "[3]"));
+    for address in [0, 3] {
+        // SAFETY: the address is refused.
+        let tensor = unsafe {
+            Tensor::from_raw(
+                DeviceId::Cpu,
+                std::ptr::without_provenance(address),
+                half(&[1]),
+            )
+        };
+        assert_value(tensor, ("the tensor's address", &format!("{address:#x}")));
+    }
+}
+
+#[test]
+fn too_much_memory_is_an_error() {
+    for size in [usize::MAX, 1 << 60] {
+        assert!(
+            matches!(Device::cpu().allocate(size), Err(Error::OutOfMemory { bytes, .. }) if bytes == size)
+        );
+    }
+    let one = Array4::<f32>::ones([1, 1, 1, 1]);
+    let q = one.broadcast([1 << 28, 1 << 28, 1, 1]).unwrap();
+    let kv = one.broadcast([1 << 28, 1, 1, 1]).unwrap();
+    let error = waveattn::attention(q, kv, kv, &Options::new()).unwrap_err();
+    assert!(matches!(error, Error::OutOfMemory { .. }), "{error}");
+}
