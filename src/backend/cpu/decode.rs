@@ -17,7 +17,7 @@ use super::simd::{Simd, vectorized};
 use crate::args::AttentionArgs;
 
 /// The most rows of a K/V head that the kernel takes.
-pub(super) const MAX_DECODE_ROWS: usize = 16;
+pub(super) const MAX_DECODE_ROWS: usize = 24;
 
 const TILE_KEYS: usize = 64;
 

@@ -10,6 +10,7 @@ use super::paths::Path;
 use super::pointer;
 use super::schedule::{Blocking, Extent, Splits, Task, Tasks, pieces};
 use super::scratch::{self, carve};
+use super::sequence::Sequence;
 use crate::args::AttentionArgs;
 use crate::backend::{Handle, Prepared};
 use crate::problem::Problem;
@@ -44,7 +45,7 @@ impl Launcher {
         let splits = Splits::new(&extent, problem.splits);
         // A plan may be made in one pool and launched in another.
         let threads = hardware_threads.max(rayon::current_num_threads());
-        let most_threads = (extent.work() / WORK_PER_THREAD).clamp(1, threads);
+        let most_threads = (extent.most_work() / WORK_PER_THREAD).clamp(1, threads);
         let rows = extent.block_rows(path.kernels.panel());
         let results = rows * partial_len(args);
         let of_run = if extent.keys > RUN_KEYS { results } else { 0 };
@@ -75,7 +76,6 @@ impl Prepared for Launcher {
     }
 
     unsafe fn launch(&self, _: Handle, args: AttentionArgs) -> Result<&'static str> {
-        let threads = self.most_threads.min(rayon::current_num_threads());
         let floats = scratch::total(&self.buffers) * self.most_threads;
         let workspace = pointer(args.grid.workspace).cast::<f32>();
         // SAFETY: the workspace is aligned, initialised, ours alone, and starts with these floats.
@@ -85,7 +85,7 @@ impl Prepared for Launcher {
             args: &args,
             parts: args.grid.workspace + size_of_val(scratch) as u64,
         };
-        launch.run(scratch, threads);
+        launch.run(scratch, launch.threads());
         Ok(self.path.name)
     }
 }
@@ -99,6 +99,27 @@ struct Launch<'a> {
 }
 
 impl Launch<'_> {
+    /// As many threads as the lengths of this launch are worth.
+    fn threads(&self) -> usize {
+        let Launcher {
+            extent,
+            most_threads,
+            ..
+        } = self.launcher;
+        let work = (0..extent.batch).map(|index| {
+            // SAFETY: the call is valid, its tables included.
+            let sequence = unsafe { Sequence::new(&self.args.sequences, index) };
+            extent.work(
+                sequence.queries * (extent.heads_q / extent.heads_kv),
+                sequence.keys,
+            )
+        });
+        let worthwhile = work.fold(0, usize::saturating_add) / WORK_PER_THREAD;
+        worthwhile
+            .clamp(1, *most_threads)
+            .min(rayon::current_num_threads())
+    }
+
     fn run(&self, scratch: &mut [f32], threads: usize) {
         let Launcher { splits, extent, .. } = self.launcher;
         let mut all_tasks = |splits, threads, work: &(dyn Fn(Task<'_>, &mut [f32]) + Sync)| {

@@ -58,6 +58,7 @@ pub(super) unsafe fn load<S: Simd, const TYPE: i32>(
         match TYPE {
             TYPE_F16 => simd.load_f16(first.cast::<u16>().add(start)),
             TYPE_BF16 => simd.load_bf16(first.cast::<u16>().add(start)),
+            TYPE_BOOL => simd.load_u8(first.add(start)),
             _ => simd.load_f32(first.cast::<f32>().add(start)),
         }
     }
@@ -144,21 +145,27 @@ impl Row {
         if self.contiguous().is_none() || self.len < S::LANES {
             return self.gather(factor, to);
         }
-        if self.dtype == TYPE_BOOL {
-            // SAFETY: the row is this many contiguous bytes.
-            let flags = unsafe { std::slice::from_raw_parts(self.first, self.len) };
-            for (to, &flag) in to.iter_mut().zip(flags) {
-                *to = f32::from(flag) * factor;
+        match self.dtype {
+            TYPE_BOOL => self.read_vectors::<S, TYPE_BOOL>(simd, factor, to),
+            dtype => {
+                with_float_type!(dtype, TYPE => self.read_vectors::<S, TYPE>(simd, factor, to))
             }
-            return;
         }
-        with_float_type!(self.dtype, TYPE => for start in vector_starts::<S>(self.len) {
+    }
+
+    #[inline(always)]
+    fn read_vectors<S: Simd, const TYPE: i32>(self, simd: S, factor: f32, to: &mut [f32]) {
+        assert!(self.dtype == TYPE && self.contiguous().is_some() && to.len() == self.len);
+        for start in vector_starts::<S>(self.len) {
             // SAFETY: the row and `to` are contiguous, and both hold the vector at `start`.
             unsafe {
                 let vector = load::<S, TYPE>(simd, self.first, start);
-                simd.store_f32(to.as_mut_ptr().add(start), simd.mul(vector, simd.splat(factor)));
+                simd.store_f32(
+                    to.as_mut_ptr().add(start),
+                    simd.mul(vector, simd.splat(factor)),
+                );
             }
-        })
+        }
     }
 
     #[inline(never)]
@@ -230,5 +237,6 @@ impl Row {
 /// Covers `len >= S::LANES` elements with vectors, of which the last may overlap the one before.
 #[inline(always)]
 fn vector_starts<S: Simd>(len: usize) -> impl Iterator<Item = usize> {
+    assert!(len >= S::LANES);
     (0..len.div_ceil(S::LANES)).map(move |vector| (vector * S::LANES).min(len - S::LANES))
 }

@@ -68,12 +68,17 @@ impl Extent {
         cached.min(all).max(panel)
     }
 
-    /// About how many multiplications the call takes as long as.
-    pub fn work(&self) -> usize {
-        // Reading a key takes as long as using it for a few rows.
-        let rows = (self.mean_rows + 4) * self.batch * self.heads_kv;
-        rows.saturating_mul(self.keys + 16)
-            .saturating_mul(self.width)
+    /// The most that [`work`](Self::work) can be for the whole batch.
+    pub fn most_work(&self) -> usize {
+        self.work(self.mean_rows, self.keys)
+            .saturating_mul(self.batch)
+    }
+
+    /// About how many multiplications a sequence takes as long as.
+    pub fn work(&self, rows: usize, keys: usize) -> usize {
+        // Reading a key costs as much as using it for a few rows, and so with a query and keys.
+        let pairs = (rows + 4).saturating_mul(keys + 16);
+        pairs.saturating_mul(self.heads_kv * self.width)
     }
 }
 
@@ -140,7 +145,7 @@ impl Blocking {
         };
         let rows = rows.clamp(panel, extent.block_rows(panel));
         let blocks = extent.batch * extent.heads_kv * extent.mean_rows.div_ceil(rows);
-        let decode_rows = (panel / 2).min(MAX_DECODE_ROWS);
+        let decode_rows = (panel * 3 / 4).min(MAX_DECODE_ROWS);
         let is_prefill = extent.mean_rows > decode_rows && splits == 1;
         Blocking {
             rows,

@@ -73,6 +73,9 @@ impl Simd for Avx2 {
             let widened = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
             _mm256_castsi256_ps(_mm256_slli_epi32::<16>(widened))
         }
+        unsafe fn load_u8(from: *const u8) -> V {
+            _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())))
+        }
         unsafe fn store_f32(to: *mut f32, vector: V) { _mm256_storeu_ps(to, vector) }
         unsafe fn store_f16(to: *mut u16, vector: V) {
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))

@@ -72,6 +72,9 @@ impl Simd for Avx512 {
             let widened = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()));
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(widened))
         }
+        unsafe fn load_u8(from: *const u8) -> V {
+            _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())))
+        }
         unsafe fn store_f32(to: *mut f32, vector: V) { _mm512_storeu_ps(to, vector) }
         unsafe fn store_f16(to: *mut u16, vector: V) {
             _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))

@@ -104,6 +104,7 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     unsafe fn load_f32(self, from: *const f32) -> Self::Vector;
     unsafe fn load_f16(self, from: *const u16) -> Self::Vector;
     unsafe fn load_bf16(self, from: *const u16) -> Self::Vector;
+    unsafe fn load_u8(self, from: *const u8) -> Self::Vector;
     unsafe fn store_f32(self, to: *mut f32, vector: Self::Vector);
     /// Rounds to nearest, ties to even.
     unsafe fn store_f16(self, to: *mut u16, vector: Self::Vector);

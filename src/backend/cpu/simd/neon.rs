@@ -65,6 +65,10 @@ impl Simd for Neon {
         unsafe fn load_bf16(from: *const u16) -> V {
             vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from)))
         }
+        unsafe fn load_u8(from: *const u8) -> V {
+            let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
+            vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(bytes))))
+        }
         unsafe fn store_f32(to: *mut f32, vector: V) { vst1q_f32(to, vector) }
         unsafe fn store_f16(to: *mut u16, vector: V) {
             let rounded;

@@ -104,6 +104,7 @@ impl Simd for Portable {
         unsafe fn load_bf16(from: *const u16) -> V {
             lanes(|i| f32::from_bits(u32::from(from.add(i).read()) << 16))
         }
+        unsafe fn load_u8(from: *const u8) -> V { lanes(|i| from.add(i).read().into()) }
         unsafe fn store_f32(to: *mut f32, vector: V) { to.cast::<V>().write(vector) }
         unsafe fn store_f16(to: *mut u16, vector: V) {
             to.cast::<[f16; 4]>().write(vector.map(f16::from_f32))

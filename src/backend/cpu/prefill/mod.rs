@@ -1,0 +1,285 @@
+//! The kernel for many queries. Each lane of a vector is a query.
+//!
+//! A panel is the queries of a few vectors. Its Q, scores and output are held transposed, so both
+//! products broadcast single words of K and V: those need no transposing, any head size fits, and
+//! the softmax never works across lanes. Each tile of K and V is staged once for all the panels of
+//! a block, which leaves the products blind to types, strides and pages.
+
+mod step;
+
+use std::ops::Range;
+
+use super::bias::BIAS_STRIDE;
+use super::block::Block;
+use super::partial::{Totals, partial_len};
+use super::prefetch::Upcoming;
+use super::product::Product;
+use super::scratch::{self, carve, odd_lines, whole_lines};
+use super::sequence::{HeadTile, MAX_TILE_KEYS};
+use super::simd::math::transpose;
+use super::simd::{MAX_LANES, Simd, vectorized};
+use crate::args::AttentionArgs;
+
+/// The sizes of the staged tiles, in words.
+#[derive(Clone, Copy)]
+struct Shape {
+    /// Of a query or a key.
+    depth: usize,
+    k_stride: usize,
+    head_dim_v: usize,
+    /// The head size of V in whole register tiles, and then in whole lines.
+    out_rows: usize,
+    v_stride: usize,
+}
+
+pub(super) struct Prefill<'a, P> {
+    product: P,
+    block: &'a Block<'a>,
+    shape: Shape,
+    /// `[key][depth]`.
+    k: &'a mut [f32],
+    /// `[word of keys][element]`.
+    v: &'a mut [f32],
+    /// Whether the staged keys and values are all finite, once that has been looked at.
+    k_is_finite: Option<bool>,
+    v_is_finite: Option<bool>,
+    /// `[key][query]`, and then the weights in their place.
+    scores: &'a mut [f32],
+    /// `[query][key]`.
+    bias: &'a mut [f32],
+    transposed_bias: &'a mut [f32],
+    upcoming: &'a mut Upcoming,
+}
+
+/// The state of a panel's queries.
+struct Panel<'a> {
+    rows: Range<usize>,
+    /// `[depth][query]`.
+    q: &'a mut [f32],
+    /// `[element][query]`.
+    out: &'a mut [f32],
+    max: &'a mut [f32],
+    sum: &'a mut [f32],
+}
+
+impl<P: Product> Prefill<'_, P> {
+    const LANES: usize = P::Simd::LANES;
+    const ROWS: usize = P::Simd::REGISTER_ROWS;
+    const VECTORS: usize = P::Simd::PANEL_VECTORS;
+    pub const PANEL: usize = Self::LANES * Self::VECTORS;
+    /// Whole register tiles and whole cache lines.
+    const TILE_KEYS: usize = MAX_TILE_KEYS - MAX_TILE_KEYS % (MAX_LANES * Self::ROWS);
+
+    fn shape(args: &AttentionArgs) -> Shape {
+        let depth = (args.head_dim as usize).div_ceil(P::PER_WORD);
+        let head_dim_v = args.head_dim_v as usize;
+        let out_rows = whole_lines(head_dim_v.next_multiple_of(Self::ROWS));
+        Shape {
+            depth,
+            k_stride: odd_lines(depth),
+            head_dim_v,
+            out_rows,
+            v_stride: odd_lines(out_rows),
+        }
+    }
+
+    fn panel_sizes(shape: Shape) -> [usize; 4] {
+        [whole_lines(shape.depth), shape.out_rows, 1, 1].map(|rows| rows * Self::PANEL)
+    }
+
+    fn buffer_sizes(args: &AttentionArgs, rows: usize) -> [usize; 6] {
+        let shape = Self::shape(args);
+        // A register tile may reach past the last key, and queries pass through K's buffer.
+        let keys = Self::TILE_KEYS.min(args.sequences.len_k as usize) + Self::ROWS;
+        [
+            rows.div_ceil(Self::PANEL) * scratch::total(&Self::panel_sizes(shape)),
+            keys.max(Self::PANEL) * shape.k_stride,
+            keys.div_ceil(P::PER_WORD) * shape.v_stride,
+            keys * Self::PANEL,
+            Self::PANEL * BIAS_STRIDE,
+            BIAS_STRIDE * Self::PANEL,
+        ]
+    }
+
+    pub fn scratch_len(args: &AttentionArgs, rows: usize) -> usize {
+        scratch::total(&Self::buffer_sizes(args, rows))
+    }
+
+    /// Writes the partial results of a block of one K/V head. `results` has room for whole panels.
+    pub fn attend(
+        product: P,
+        block: &Block<'_>,
+        keys: Range<usize>,
+        next: Option<&Block<'_>>,
+        scratch: &mut [f32],
+        results: &mut [f32],
+    ) {
+        let sizes = Self::buffer_sizes(block.args(), block.rows.len());
+        let [panels, k, v, scores, bias, transposed_bias] = carve(scratch, sizes);
+        let shape = Self::shape(block.args());
+        let mut kernel = Prefill {
+            product,
+            block,
+            shape,
+            k,
+            v,
+            k_is_finite: None,
+            v_is_finite: None,
+            scores,
+            bias,
+            transposed_bias,
+            upcoming: &mut Upcoming::new(),
+        };
+        for panel in Self::panels(block, shape, panels) {
+            kernel.begin(panel);
+        }
+        // Tiles keep their places whatever the block is, so that its size does not change the bits.
+        let seen = Self::seen(block, &block.rows, &keys);
+        let first = seen.start - (seen.start - keys.start) % Self::TILE_KEYS;
+        for start in (first..seen.end).step_by(Self::TILE_KEYS) {
+            let tile = start..seen.end.min(start + Self::TILE_KEYS);
+            let following = tile.end..seen.end.min(tile.end + Self::TILE_KEYS);
+            kernel.attend_tile(panels, tile, following, next);
+        }
+        let results = results.chunks_exact_mut(Self::PANEL * partial_len(block.args()));
+        for (panel, results) in Self::panels(block, shape, panels).zip(results) {
+            kernel.end(panel, results);
+        }
+    }
+
+    /// Stages a tile of keys and takes it through every panel, prefetching what comes after it.
+    fn attend_tile(
+        &mut self,
+        panels: &mut [f32],
+        tile: Range<usize>,
+        following: Range<usize>,
+        next: Option<&Block<'_>>,
+    ) {
+        let (block, shape) = (self.block, self.shape);
+        let (k, v) = (block.k(tile.clone()), block.v(tile.clone()));
+        let v = v.head(block.kv_heads.start);
+        self.stage_keys(k.head(block.kv_heads.start));
+        self.stage_values(v);
+
+        let steps = (tile.len() + shape.head_dim_v) / Self::ROWS;
+        let all_steps = steps * block.rows.len().div_ceil(Self::PANEL);
+        match following.is_empty() {
+            true => self
+                .upcoming
+                .expect_end(block, next, Self::TILE_KEYS, all_steps),
+            false => self
+                .upcoming
+                .expect_tile(block, following.clone(), all_steps),
+        }
+        for panel in Self::panels(block, shape, panels) {
+            let (first, keys) = match panel.rows.end < block.rows.end {
+                true => (panel.rows.end, tile.clone()),
+                false => (block.rows.start, following.clone()),
+            };
+            self.upcoming.expect_mask(
+                block,
+                first..block.rows.end.min(first + Self::PANEL),
+                keys,
+                steps,
+            );
+            self.step(panel, &tile, v);
+        }
+    }
+
+    fn panels<'p>(
+        block: &Block<'_>,
+        shape: Shape,
+        memory: &'p mut [f32],
+    ) -> impl Iterator<Item = Panel<'p>> {
+        let (sizes, rows) = (Self::panel_sizes(shape), block.rows.clone());
+        let starts = rows.clone().step_by(Self::PANEL);
+        let memory = memory.chunks_exact_mut(scratch::total(&sizes));
+        starts.zip(memory).map(move |(start, memory)| {
+            let [q, out, max, sum] = carve(memory, sizes);
+            Panel {
+                rows: start..rows.end.min(start + Self::PANEL),
+                q,
+                out,
+                max,
+                sum,
+            }
+        })
+    }
+
+    /// The keys among `keys` that `rows` may see, widened to whole words.
+    fn seen(block: &Block<'_>, rows: &Range<usize>, keys: &Range<usize>) -> Range<usize> {
+        let seen = block.seen_by_any(rows, keys);
+        if seen.is_empty() {
+            return keys.start..keys.start;
+        }
+        let start = (seen.start - keys.start) / P::PER_WORD * P::PER_WORD;
+        let end = (seen.end - keys.start).next_multiple_of(P::PER_WORD);
+        keys.start + start..keys.end.min(keys.start + end)
+    }
+
+    fn begin(&mut self, panel: Panel<'_>) {
+        let (product, block, stride) = (self.product, self.block, self.shape.k_stride);
+        let depth = self.shape.depth.next_multiple_of(Self::LANES);
+        let (staged, unused) =
+            self.k[..Self::PANEL * stride].split_at_mut(panel.rows.len() * stride);
+        vectorized!(
+            product,
+            for (row, words) in panel.rows.zip(staged.chunks_exact_mut(stride)) {
+                let query = block.q(block.query(block.kv_heads.start, row));
+                product.stage(query, block.scaling.query, &mut words[..depth]);
+            }
+        );
+        unused.fill(0.0);
+        let (from, to) = ((&*self.k, stride), (panel.q, Self::PANEL));
+        transpose(product.simd(), [Self::PANEL, depth], from, to);
+        panel.out.fill(0.0);
+        panel.max.fill(f32::NEG_INFINITY);
+        panel.sum.fill(0.0);
+    }
+
+    fn end(&self, panel: Panel<'_>, results: &mut [f32]) {
+        let len = partial_len(self.block.args());
+        let size = [
+            self.shape.head_dim_v.next_multiple_of(Self::LANES),
+            Self::PANEL,
+        ];
+        transpose(
+            self.product.simd(),
+            size,
+            (panel.out, Self::PANEL),
+            (results, len),
+        );
+        for ((result, &max), &sum) in results
+            .chunks_exact_mut(len)
+            .zip(&*panel.max)
+            .zip(&*panel.sum)
+        {
+            Totals { max, sum }.store(result);
+        }
+    }
+
+    fn stage_keys(&mut self, keys: HeadTile<'_>) {
+        let (product, staged) = (self.product, self.k.chunks_exact_mut(self.shape.k_stride));
+        let depth = self.shape.depth.next_multiple_of(Self::LANES);
+        self.k_is_finite = None;
+        vectorized!(
+            product,
+            for (key, words) in (0..keys.keys()).zip(staged) {
+                product.stage(keys.row(key), 1.0, &mut words[..depth]);
+            }
+        )
+    }
+
+    fn stage_values(&mut self, values: HeadTile<'_>) {
+        let (product, staged) = (self.product, self.v.chunks_exact_mut(self.shape.v_stride));
+        let width = self.shape.head_dim_v.next_multiple_of(Self::LANES);
+        self.v_is_finite = None;
+        vectorized!(
+            product,
+            for (key, words) in (0..values.keys()).step_by(P::PER_WORD).zip(staged) {
+                let odd = (key + 1 < values.keys()).then(|| values.row(key + 1));
+                product.stage_values(values.row(key), odd, &mut words[..width]);
+            }
+        )
+    }
+}
