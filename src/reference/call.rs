@@ -1,6 +1,6 @@
 //! The meaning of a call, step by step.
 
-use ndarray::{Array1, Array2, Zip};
+use ndarray::{Array1, Array2};
 
 use super::{Row, Values};
 use crate::{Inputs, Options, Result, Tensor};
@@ -111,19 +111,18 @@ impl<'a> Call<'a> {
         row.top_score = scores.iter().fold(f64::NAN, |top, &(_, s)| top.max(s));
         let shift = row.top_score.max(sink);
         let mut denominator = (sink - shift).exp();
+        let (mut out, mut magnitude) = (vec![0.0; v.ncols()], vec![0.0; v.ncols()]);
         for (j, score) in scores {
             let weight = (score - shift).exp();
             denominator += weight;
-            Zip::from(&mut row.out)
-                .and(&mut row.magnitude)
-                .and(v.row(j))
-                .for_each(|out, magnitude, &value| {
-                    *out += weight * value;
-                    *magnitude += weight * value.abs();
-                });
+            let values = v.row(j).to_slice().expect("rows are contiguous");
+            for d in 0..values.len() {
+                out[d] += weight * values[d];
+                magnitude[d] += weight * values[d].abs();
+            }
         }
-        row.out /= denominator;
-        row.magnitude /= denominator;
+        row.out = Array1::from(out) / denominator;
+        row.magnitude = Array1::from(magnitude) / denominator;
         row.lse = shift + denominator.ln();
         row
     }

@@ -146,7 +146,7 @@ impl Guarded {
         (self.placement).for_each_run(dtype, shape, |run, at| {
             bytes[at..][..run.len()].fill(poison)
         });
-        match bytes.iter().position(|&byte| byte != poison) {
+        match first_difference(&bytes, &vec![poison; bytes.len()]) {
             Some(at) => Err(self.stray_write("outside", at)),
             None => Ok(array),
         }
@@ -156,12 +156,7 @@ impl Guarded {
         if self.buffer.bytes() > 1 << 24 {
             return Ok(());
         }
-        let (now, before) = (self.download(stream)?, self.image(array));
-        match now
-            .iter()
-            .zip(&before)
-            .position(|(now, before)| now != before)
-        {
+        match first_difference(&self.download(stream)?, &self.image(array)) {
             Some(at) => Err(self.stray_write("to the input", at)),
             None => Ok(()),
         }
@@ -186,6 +181,11 @@ impl Guarded {
         self.buffer.read(stream, 0, &mut bytes)?;
         Ok(bytes)
     }
+}
+
+fn first_difference(a: &[u8], b: &[u8]) -> Option<usize> {
+    // Comparing the wholes is much quicker, and nearly always settles it.
+    (a != b).then(|| std::iter::zip(a, b).take_while(|(a, b)| a == b).count())
 }
 
 /// All the tensors of one case on one device.
@@ -287,4 +287,21 @@ fn views<'a>(inputs: &'a BTreeMap<&str, Guarded>, case: &Case) -> Result<Inputs<
         views.insert(name, input.view_as(array.shape())?);
     }
     Ok(assemble(Inputs::new, |name| views.get(name).cloned()))
+}
+
+#[cfg(test)]
+impl Staged<'_> {
+    /// Writes one byte as a faulty kernel would, at a distance from a tensor's first element.
+    pub fn scribble(&mut self, launcher: &mut Launcher, name: &str, distance: isize, byte: u8) {
+        let outputs = [&mut self.out, &mut launcher.workspace]
+            .into_iter()
+            .chain(&mut self.lse);
+        let tensor = outputs
+            .chain(self.inputs.values_mut())
+            .find(|t| t.name == name)
+            .unwrap();
+        let first = tensor.placement.first(tensor.layout.shape()) * tensor.layout.dtype().size();
+        let at = first.checked_add_signed(distance).unwrap();
+        tensor.buffer.write(&self.stream, at, &[byte]).unwrap();
+    }
 }

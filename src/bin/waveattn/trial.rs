@@ -32,6 +32,10 @@ impl Outcome {
     }
 }
 
+/// Queues a case, and returns the name of the kernel that runs it.
+trait Launch: FnMut(&mut Staged<'_>, &mut Launcher) -> Result<&'static str> {}
+impl<F: FnMut(&mut Staged<'_>, &mut Launcher) -> Result<&'static str>> Launch for F {}
+
 pub struct Trial<'a> {
     pub staged: Staged<'a>,
     /// Computed for the first kernel that needs it.
@@ -48,9 +52,24 @@ impl<'a> Trial<'a> {
 
     /// `settings` are the case's own, with at most a kernel or a schedule chosen.
     pub fn run(&mut self, settings: &Settings, repeat: bool) -> Result<Outcome> {
+        self.run_with(settings, repeat, |staged, launcher| {
+            match staged.case.route() {
+                Route::Direct => staged.launch(launcher),
+                Route::Merged(parts) => routes::merge(staged, parts.into()),
+                Route::Cached(page_size) => routes::cache(staged, page_size.map(usize::from)),
+            }
+        })
+    }
+
+    fn run_with(
+        &mut self,
+        settings: &Settings,
+        repeat: bool,
+        mut launch: impl Launch,
+    ) -> Result<Outcome> {
         let case = self.staged.case;
         let mut launcher = self.staged.launcher(&settings.options())?;
-        let launched = self.launch(&mut launcher, NAN_BYTE);
+        let launched = self.observe(&mut launcher, NAN_BYTE, &mut launch);
         if case.demand() == Demand::Contained {
             return self.judge_nonsense(launched, &launcher);
         }
@@ -71,7 +90,7 @@ impl<'a> Trial<'a> {
         if !report.passed() {
             return wrong(format!("{} is wrong: {report}", outcome.kernel));
         }
-        if repeat && self.launch(&mut launcher, HUGE_BYTE)? != outcome {
+        if repeat && self.observe(&mut launcher, HUGE_BYTE, &mut launch)? != outcome {
             return wrong(format!(
                 "{} gave other bits the second time: it has a race, or depends on what its \
                  outputs or workspace held before",
@@ -81,13 +100,14 @@ impl<'a> Trial<'a> {
         Ok(outcome)
     }
 
-    fn launch(&mut self, launcher: &mut Launcher, poison: u8) -> Result<Outcome> {
+    fn observe(
+        &mut self,
+        launcher: &mut Launcher,
+        poison: u8,
+        launch: &mut impl Launch,
+    ) -> Result<Outcome> {
         self.staged.poison(launcher, poison)?;
-        let kernel = match self.staged.case.route() {
-            Route::Direct => self.staged.launch(launcher),
-            Route::Merged(parts) => routes::merge(&mut self.staged, parts.into()),
-            Route::Cached(page_size) => routes::cache(&mut self.staged, page_size.map(usize::from)),
-        }?;
+        let kernel = launch(&mut self.staged, launcher)?;
         let (out, lse) = self.staged.fetch(launcher, poison)?;
         Ok(Outcome { kernel, out, lse })
     }
@@ -107,4 +127,98 @@ impl<'a> Trial<'a> {
 
 fn wrong<T>(message: String) -> Result<T> {
     Err(Failure::WrongResult(message))
+}
+
+#[cfg(test)]
+mod tests {
+    use waveattn::DType;
+
+    use super::*;
+    use crate::case::Placement;
+    use crate::case::recipe::Recipe;
+
+    /// Two rows of 8 `f32`, with a gap of 8 between those of `out`.
+    fn case() -> Case {
+        let mut case = Recipe::new(DType::F32, 8, 2, 5).build(&mut fastrand::Rng::with_seed(0));
+        case.place(
+            "out",
+            Placement {
+                strides: vec![32, 16, 8, 1],
+                lead: 0,
+            },
+        );
+        case
+    }
+
+    fn complaint(case: &Case, launch: impl Launch) -> String {
+        let mut trial = Trial::new(&Device::cpu(), case).unwrap();
+        match trial.run_with(&case.settings, true, launch) {
+            Ok(_) => "none".into(),
+            Err(Failure::WrongResult(why)) => why,
+            Err(other) => panic!("{other}"),
+        }
+    }
+
+    #[test]
+    fn a_stray_write_is_found_wherever_it_lands() {
+        assert_eq!(
+            complaint(&case(), |staged, launcher| staged.launch(launcher)),
+            "none"
+        );
+        let places = [
+            ("out", -1),
+            ("out", 32),
+            ("out", 96),
+            ("lse", 8),
+            ("workspace", -4096),
+            ("k", 7),
+            ("v", -1),
+        ];
+        for (name, distance) in places {
+            let found = complaint(&case(), |staged, launcher| {
+                let kernel = staged.launch(launcher);
+                staged.scribble(launcher, name, distance, 1);
+                kernel
+            });
+            assert!(
+                found.ends_with(&format!("{name}, {distance} bytes from its first element")),
+                "{found}"
+            );
+        }
+    }
+
+    #[test]
+    fn an_output_that_was_never_written_is_found() {
+        let idle = |case: &Case| complaint(case, |_, launcher| Ok(launcher.plan.kernel()));
+        assert!(idle(&case()).contains("is NaN but should be"));
+        // Where NaN is right, only the second poison shows it.
+        let nan = Array::from_fn(DType::F32, &[1, 2, 1, 8], |_| f64::NAN);
+        assert!(idle(&case().with("q", nan)).contains("other bits"));
+    }
+
+    #[test]
+    fn a_change_in_the_last_bits_is_found() {
+        let mut runs = 0;
+        let found = complaint(&case(), |staged, launcher| {
+            let kernel = staged.launch(launcher);
+            runs += 1;
+            staged.scribble(launcher, "lse", 0, runs);
+            kernel
+        });
+        assert!(found.contains("other bits"), "{found}");
+    }
+
+    #[test]
+    fn another_kernel_than_the_planned_one_is_found() {
+        let found = complaint(&case(), |staged, launcher| {
+            staged.launch(launcher).map(|_| "other")
+        });
+        assert!(found.starts_with("other ran in place of cpu"), "{found}");
+    }
+
+    #[test]
+    fn the_cpu_must_refuse_nonsense() {
+        let case = case().demanding(Demand::Contained);
+        assert!(complaint(&case, |staged, launcher| staged.launch(launcher)).contains("accepted"));
+    }
 }

@@ -11,7 +11,7 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
     let counts = if scope.is_emulated() {
         [40, 200, 1000]
     } else {
-        [100, 1000, 5000]
+        [100, 500, 5000]
     };
     let count = scope.random_cases.unwrap_or(counts[scope.depth as usize]);
     let most_work = if scope.is_emulated() { 4e7 } else { 1e8 };

@@ -50,7 +50,7 @@ pub fn number(text: &str) -> Result<usize, String> {
             && (rest.is_empty() || is_grouped && has_one_separator))
             .then(|| groups.concat())
     };
-    let text = text.strip_prefix('+').unwrap_or(text);
+    let text = &without_exponent(text.strip_prefix('+').unwrap_or(text));
     let without_decimals = [',', '.'].into_iter().find_map(|point| {
         let (whole, decimals) = text.split_once(point)?;
         ungrouped(whole).filter(|_| is_zeros(decimals))
@@ -66,6 +66,18 @@ pub fn number(text: &str) -> Result<usize, String> {
     };
     (digits.parse().ok().filter(|&number| number <= MAX_NUMBER))
         .ok_or_else(|| format!("must be at most {MAX_NUMBER}"))
+}
+
+/// Spells out `4.096E+03`. It leaves `4.10E+03` alone, since rounding may have hidden a digit.
+fn without_exponent(text: &str) -> String {
+    let spelled = text
+        .split_once(['e', 'E'])
+        .and_then(|(mantissa, exponent)| {
+            let (whole, decimals) = mantissa.split_once(['.', ',']).unwrap_or((mantissa, ""));
+            let (shifted, rest) = decimals.split_at_checked(exponent.parse().ok()?)?;
+            (rest.bytes().all(|digit| digit == b'0')).then(|| format!("{whole}{shifted}"))
+        });
+    spelled.unwrap_or_else(|| text.into())
 }
 
 /// A number, or one of the ways to say that there is none.

@@ -48,6 +48,7 @@ fn a_table_is_read_however_it_was_saved() {
         plain.to_uppercase().replace(",1,-1", ",TRUE,"),
         plain.replace(",-1", ""),
         plain.replace('_', " "),
+        plain.replace("4096", "4.09600E+03").replace("-1", "-1E+00"),
         format!("My shapes, 2026,,\n\n{}", plain.replace('\n', "\n,,,\n\n")),
         format!("sep=,\n{plain}# measured on Monday\n{HEADER}\n"),
         ",Causal,Head Dim,len_k,len_q,heads_kv,heads_q,batch,name\n0,yes,64,4096,512,2,8,2,a"
