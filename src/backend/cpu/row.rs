@@ -95,7 +95,7 @@ impl Row {
 
     #[inline(always)]
     pub fn bytes(self) -> usize {
-        self.len * element_size(self.dtype)
+        self.len() * element_size(self.dtype)
     }
 
     #[inline(always)]
