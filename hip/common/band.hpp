@@ -41,9 +41,10 @@ struct Visibility {
     return seen_by_any(last_query, first_query);
   }
 
-  // ALiBi's `|position - key|`.
-  WAVEATTN_FN float distance(int query, int key) const {
-    return float_abs(static_cast<float>(query + shift + band.offset - key)) + band.excess;
+  // ALiBi's `|position - (key + further)|`. Keys that differ only in `further` share a conversion.
+  WAVEATTN_FN float distance(int query, int key, int further = 0) const {
+    const float to_key = static_cast<float>(query + shift + band.offset - key);
+    return float_abs(to_key - static_cast<float>(further)) + band.excess;
   }
 };
 

@@ -12,16 +12,23 @@ WAVEATTN_FN bool modifies_scores(const AttentionArgs& args) {
   return !foldable || args.softcap != 0 || args.alibi_slopes.address || args.mask.address;
 }
 
+// Below this `|score / cap|` the exponential form of tanh cancels, and its series' next term is
+// under an ulp.
+constexpr float kSoftCapSeriesLimit = 0.3f;
+
+WAVEATTN_FN float soft_cap_by_series(float score, float inverse_cap) {
+  const float x2 = (score * inverse_cap) * (score * inverse_cap);
+  return score * (1 + x2 * (-1.f / 3 + x2 * (2.f / 15 + x2 * (-17.f / 315 + x2 * (62.f / 2835)))));
+}
+
 // `cap * tanh(score / cap)`, to a few ulps of the result however large the cap is.
 WAVEATTN_FN float soft_cap(float score, float cap, float inverse_cap) {
   const float x = float_abs(score * inverse_cap);
-  const float x2 = x * x;
-  // The exponential form cancels near zero, where the series' next term is under an ulp.
-  const float series =
-      1 + x2 * (-1.f / 3 + x2 * (2.f / 15 + x2 * (-17.f / 315 + x2 * (62.f / 2835))));
+  const float near_zero = soft_cap_by_series(score, inverse_cap);
   const float decay = fast_exp2(x * (-2 * kLog2E));
   const float magnitude = cap * ((1 - decay) * fast_reciprocal(1 + decay));
-  return x < 0.3f ? score * series : (score < 0 ? -magnitude : magnitude);
+  const float far_out = score < 0 ? -magnitude : magnitude;
+  return x < kSoftCapSeriesLimit ? near_zero : far_out;
 }
 
 }  // namespace waveattn

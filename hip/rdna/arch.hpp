@@ -54,6 +54,13 @@ WAVEATTN_FN T pinned(T value) {
   return value;
 }
 
+// The same for a pointer into LDS.
+template <class T>
+WAVEATTN_FN T* pinned_shared(T* pointer) {
+  using SharedPointer = __attribute__((address_space(3))) T*;
+  return (T*)pinned((SharedPointer)pointer);
+}
+
 // The same for a value that the wave shares. An `if` on it stays one plain detour; merged with its
 // neighbours into a web of branches, it would have the accumulators copied at every join.
 WAVEATTN_FN int pinned_uniform(int value) {

@@ -42,7 +42,8 @@ struct AmdCounterBackend {
 
   template <u32 kTicks = 0>
   WAVEATTN_FN void wait_empty(int stage, u32 phase) const {
-    poll_until([&] { return try_empty(stage, phase); });
+    // A producer waits here when it is a whole ring ahead, so it can afford to look seldom.
+    poll_until<4>([&] { return try_empty(stage, phase); });
   }
 
   WAVEATTN_FN void arrive_full(int stage) const { arrive(full_handle(stage)); }

@@ -51,6 +51,7 @@ class Decode {
         shared_(shared),
         rules_(work),
         row_(work.row(lane_column())),
+        terms_(rules_.terms_of(row_)),
         seen_by_all_(work.keys_of(0, kRows).all) {
     const QueryRow<true> query(work, row_);
     for (int step = wave_id(); step < kSteps; step += kWaves)
@@ -74,7 +75,7 @@ class Decode {
           q = loaded;
         });
     const int first_key = tile * kShape.keys + kMma * wave_id();
-    rules_.apply(scores, row_, first_key, !seen_by_all_.covers({first_key, first_key + kMma}));
+    rules_.apply(scores, terms_, first_key, !seen_by_all_.covers({first_key, first_key + kMma}));
     const float max = max_of(-kInfinity, scores);
     share(float_max(max, from_other_half(max)));
   }
@@ -121,6 +122,7 @@ class Decode {
   Shared& shared_;
   ScoreRules<kDtype, true> rules_;
   Row row_;
+  RowTerms terms_;
   Range seen_by_all_;
   P p_;
   Softmax softmax_;

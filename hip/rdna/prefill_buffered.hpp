@@ -4,7 +4,7 @@
 
 #include "common/barrier_strategy.hpp"
 #include "rdna/loader.hpp"
-#include "rdna/prefill_wave.hpp"
+#include "rdna/p_route.hpp"
 
 namespace waveattn {
 
@@ -48,11 +48,10 @@ WAVEATTN_FN void run_block(Load load, Product product) {
 template <WaveConfig kConfig, int kWaves, BufferedSchedule kSchedule>
 class UnprovenBufferedPrefill {
   using Wave = PrefillWave<kConfig>;
-  using P = typename Wave::P;
 
   struct Shared {
     Stage<kConfig.tile> stages[kStagesPerLoop];
-    typename P::template SharedTile<> p[kSchedule.p_through_lds ? kWaves : 0];
+    PRoute<Wave, kWaves, kSchedule.p_through_lds> route;
   };
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
 
@@ -99,7 +98,7 @@ class UnprovenBufferedPrefill {
     const Stage<kConfig.tile>& current = shared.stages[stage];
     Stage<kConfig.tile>& next = shared.stages[1 - stage];
 
-    P p;
+    typename Wave::P p;
     run_block<kSchedule.strategy, kBlocksPerTile * kHalf>(
         [&]() WAVEATTN_INLINE {
           loader.keys.commit(next.keys);
@@ -107,26 +106,14 @@ class UnprovenBufferedPrefill {
         },
         [&]() WAVEATTN_INLINE {
           wave.weigh(p, current.keys, tile);
-          if constexpr (kSchedule.p_through_lds) {
-            if (wave.sees(tile)) p.copy_to_shared(shared.p[wave_id()]);
-          }
+          shared.route.send(wave, p, tile);
         });
     run_block<kSchedule.strategy, kBlocksPerTile * kHalf + 1>(
         [&]() WAVEATTN_INLINE {
           loader.values.commit(next.values);
           loader.values.fetch(tile + 2);
         },
-        [&]() WAVEATTN_INLINE {
-          if (!wave.sees(tile)) return;
-          if constexpr (kSchedule.p_through_lds) {
-            syncwarp();  // Lanes read what other lanes of this wave stored.
-            wave.multiply_values(current.values, [&](int m, int n) WAVEATTN_INLINE {
-              return P::get_mma_tile(shared.p[wave_id()], m, n);
-            });
-          } else {
-            wave.multiply_values(current.values, p);
-          }
-        });
+        [&]() WAVEATTN_INLINE { shared.route.multiply(wave, p, current.values, tile); });
   }
 };
 

@@ -4,7 +4,7 @@
 
 #include "rdna/counter_backend.hpp"
 #include "rdna/loader.hpp"
-#include "rdna/prefill_wave.hpp"
+#include "rdna/p_route.hpp"
 
 namespace waveattn {
 
@@ -16,6 +16,8 @@ class RingPrefill {
 
   struct Shared {
     Stage<kConfig.tile> slots[kSlots];
+    // On gfx11 this wins back the VALU instructions that signalling costs.
+    PRoute<Wave, kComputeWaves, !kGfx12> route;
     typename Signals::BarrierStorage signals[Signals::storage_elems()];
   };
   static_assert(sizeof(Shared) <= kMaxSharedBytes);
@@ -53,7 +55,7 @@ class RingPrefill {
     }
   }
 
-  WAVEATTN_FN static void consume(const Work& work, const Shared& shared, Signals signals) {
+  WAVEATTN_FN static void consume(const Work& work, Shared& shared, Signals signals) {
     Wave wave(work, wave_id());
     auto ring = RingState<kSlots>::consumer();
     for (int tile = work.tiles.begin; tile < work.tiles.end; ++tile, ring.step()) {
@@ -62,7 +64,8 @@ class RingPrefill {
       const Stage<kConfig.tile>& slot = shared.slots[ring.stage];
       typename Wave::P p;
       wave.weigh(p, slot.keys, tile);
-      if (wave.sees(tile)) wave.multiply_values(slot.values, p);
+      shared.route.send(wave, p, tile);
+      shared.route.multiply(wave, p, slot.values, tile);
       signals.arrive_empty(ring.stage);
     }
     wave.store();

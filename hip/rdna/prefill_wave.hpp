@@ -41,7 +41,9 @@ class PrefillWave {
         tiles_(work.tiles_of(first_index_, kConfig.rows, kConfig.tile.keys)) {
     WAVEATTN_UNROLL
     for (int m = 0; m < kRowTiles; ++m) {
-      const QueryRow<kConfig.general> query(work, row(m));
+      const Row own = row(m);
+      if constexpr (kConfig.general) terms_[m] = rules_.terms_of(own);
+      const QueryRow<kConfig.general> query(work, own);
       Octet octets[kSteps];
       WAVEATTN_UNROLL
       for (int step = 0; step < kSteps; ++step) octets[step] = query.load(slice_ * kSteps + step);
@@ -90,7 +92,7 @@ class PrefillWave {
     bool settled = !rules_.modifies();
     WAVEATTN_UNROLL
     for (int m = 0; m < kRowTiles; ++m) {
-      const Row own = row(m);
+      const RowTerms own = kConfig.general ? terms_[m] : rules_.terms_of(row(m));
       float max = -kInfinity;
       WAVEATTN_UNROLL
       for (int n = 0; n < kKeyTiles; ++n) {
@@ -175,6 +177,8 @@ class PrefillWave {
   int slice_;
   int first_index_;
   WaveTiles tiles_;
+  // Kept only by general kernels, which may need them on every tile.
+  RowTerms terms_[kRowTiles];
   // Whole tiles before this one may try the steady path. It is 0 until every row has settled.
   int steady_end_ = 0;
   u32 lanes_to_rescale_ = 0;

@@ -7,6 +7,13 @@
 
 namespace waveattn {
 
+// What the rules need to know of one row.
+struct RowTerms {
+  int query;
+  float alibi_slope;
+  u64 mask_address;
+};
+
 // `kGeneral` kernels decide at run time whether scores are modified; the others never modify them.
 template <int kDtype, bool kGeneral>
 class ScoreRules {
@@ -19,31 +26,41 @@ class ScoreRules {
   WAVEATTN_FN float unit() const { return modifies_ ? 1.f : work_.args.scale; }
   WAVEATTN_FN float slope() const { return unit() * kLog2E; }
 
+  WAVEATTN_FN RowTerms terms_of(Row row) const {
+    const AttentionArgs& args = work_.args;
+    RowTerms terms = {row.query, 0, 0};
+    if constexpr (kGeneral) {
+      if (args.alibi_slopes.address) {
+        terms.alibi_slope =
+            load_float(entry_address(args.alibi_slopes, row.head), args.alibi_dtype);
+      }
+      terms.mask_address = pinned(work_.address_in(args.mask, row));
+    }
+    return terms;
+  }
+
   // `scores` are of the 16 keys from `first_key`. Only at an edge can the band hide any of them.
-  WAVEATTN_FN void apply(Accumulator& scores, Row row, int first_key, bool at_edge) const {
+  WAVEATTN_FN void apply(Accumulator& scores, const RowTerms& row, int first_key,
+                         bool at_edge) const {
     const int key = first_key + 8 * (pinned(thread_id()) / kMma % 2);
     if (modifies_) modify(scores, row, key);
     if (!at_edge) return;
-    const Range seen = work_.visibility.seen_by(row.query);
+    const Range seen = work_.visibility.seen_by(pinned(row.query));
     const Range own = {seen.begin - key, seen.end - key};
     WAVEATTN_UNROLL
     for (int i = 0; i < 8; ++i) scores[i] = own.contains(i) ? scores[i] : -kInfinity;
   }
 
  private:
-  WAVEATTN_FN void modify(Accumulator& scores, Row row, int key) const {
+  WAVEATTN_FN void modify(Accumulator& scores, const RowTerms& row, int key) const {
     const AttentionArgs& args = work_.args;
     scores *= args.scale;
-    if (args.softcap != 0) {
-      const float inverse_cap = fast_reciprocal(args.softcap);
-      WAVEATTN_UNROLL
-      for (int i = 0; i < 8; ++i) scores[i] = soft_cap(scores[i], args.softcap, inverse_cap);
-    }
+    if (args.softcap != 0) cap(scores, args.softcap);
     if (args.alibi_slopes.address) {
-      const float slope = load_float(entry_address(args.alibi_slopes, row.head), args.alibi_dtype);
       WAVEATTN_UNROLL
-      for (int i = 0; i < 8; ++i)
-        scores[i] -= slope * work_.visibility.distance(row.query, key + i);
+      for (int i = 0; i < 8; ++i) {
+        scores[i] -= row.alibi_slope * work_.visibility.distance(row.query, key, i);
+      }
     }
     if (!args.mask.address) return;
     if (args.mask_dtype == kTypeBool) {
@@ -59,21 +76,37 @@ class ScoreRules {
     }
   }
 
+  // Scores are mostly far below the cap, and then no lane needs the exponential form.
+  WAVEATTN_FN static void cap(Accumulator& scores, float softcap) {
+    const float inverse = fast_reciprocal(softcap);
+    float largest = 0;
+    WAVEATTN_UNROLL
+    for (int i = 0; i < 8; ++i) largest = float_max(largest, float_abs(scores[i]));
+    if (any_lane(largest * inverse >= kSoftCapSeriesLimit)) {
+      WAVEATTN_UNROLL
+      for (int i = 0; i < 8; ++i) scores[i] = soft_cap(scores[i], softcap, inverse);
+    } else {
+      WAVEATTN_UNROLL
+      for (int i = 0; i < 8; ++i) scores[i] = soft_cap_by_series(scores[i], inverse);
+    }
+  }
+
   // Keys past the sequence's end get the last key's entry; the band then hides them.
   template <class Entry>
-  WAVEATTN_FN Vector<Entry, 8> load_mask(Row row, int key) const {
+  WAVEATTN_FN Vector<Entry, 8> load_mask(const RowTerms& row, int key) const {
     using Entries = Vector<Entry, 8>;
-    const Rows& mask = work_.args.mask;
+    const i64 stride = work_.args.mask.element;
     const int last_key = work_.sequence.keys.count - 1;
-    u64 address = work_.address_in(mask, row) + byte_offset(lesser(key, last_key), mask.element);
-    const bool in_one_piece = mask.element == sizeof(Entry) && key + 7 <= last_key &&
-                              address % lesser<u64>(sizeof(Entries), kOctetBytes) == 0;
-    if (!any_lane(!in_one_piece)) return load_global<Entries>(address);
+    const bool aligned = row.mask_address % lesser<u64>(sizeof(Entries), kOctetBytes) == 0;
+    if (stride == sizeof(Entry) && !any_lane(!aligned || key + 7 > last_key)) {
+      return load_global<Entries>(row.mask_address + static_cast<u32>(key * sizeof(Entry)));
+    }
+    u64 address = row.mask_address + byte_offset(lesser(key, last_key), stride);
     Entries entries;
     WAVEATTN_UNROLL
     for (int i = 0; i < 8; ++i) {
       entries[i] = load_global<Entry>(address);
-      address += key + i < last_key ? mask.element : 0;
+      address += key + i < last_key ? stride : 0;
     }
     return entries;
   }

@@ -1,7 +1,7 @@
 // Barriers, waits and compiler fences on RDNA.
 //
 // Compilers disagree on what `__builtin_amdgcn_s_barrier` waits for: clang 19 drains every counter
-// and clang 22 none. So the waits and barriers here are assembly, which says exactly.
+// and clang 22 none. So the barriers here are assembly, with exactly the waits that they need.
 #pragma once
 
 #include "rdna/arch.hpp"
@@ -99,9 +99,17 @@ WAVEATTN_FN void s_waitcnt() {
   WAVEATTN_WAIT("s_wait_kmcnt %0", kCounts.scalar);
   WAVEATTN_WAIT("s_wait_storecnt %0", kCounts.stores);
 #else
-  WAVEATTN_WAIT("s_waitcnt vmcnt(%0)", kCounts.loads);
-  WAVEATTN_WAIT("s_waitcnt expcnt(%0)", kCounts.exports);
-  WAVEATTN_WAIT("s_waitcnt lgkmcnt(%0)", kCounts.scalar == 0 ? 0 : kCounts.lds);
+  // The builtin tells the compiler too. Unsure whether a scalar load still shares the counter, it
+  // would wait for every LDS load at the first one that it needs.
+  constexpr auto field = [](int count, int most) { return count == kNoWait ? most : count; };
+  constexpr int kShared = kCounts.scalar == 0 ? 0 : kCounts.lds;
+  constexpr int kImmediate =
+      field(kCounts.loads, 63) << 10 | field(kShared, 63) << 4 | field(kCounts.exports, 7);
+  if constexpr (kCounts.loads != kNoWait || kShared != kNoWait || kCounts.exports != kNoWait) {
+    asm volatile("" ::: "memory");
+    __builtin_amdgcn_s_waitcnt(kImmediate);
+    asm volatile("" ::: "memory");
+  }
   WAVEATTN_WAIT("s_waitcnt_vscnt null, %0", kCounts.stores);
 #endif
 }
@@ -145,7 +153,10 @@ WAVEATTN_FN void set_priority() {
 // Adds 1 for each calling lane, after the wave's LDS accesses so far, and returns the old count.
 WAVEATTN_FN u32 release_and_count(u32* counter) {
   drain_lds();
-  return __hip_atomic_fetch_add(counter, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+  // A pointer that might differ by lane is spared the compiler's code for combining lanes'
+  // additions.
+  return __hip_atomic_fetch_add(pinned_shared(counter), 1, __ATOMIC_RELAXED,
+                                __HIP_MEMORY_SCOPE_WORKGROUP);
 }
 
 // The count, which later LDS accesses stay behind. The whole wave reads the same counter.
@@ -161,10 +172,10 @@ WAVEATTN_FN bool has_reached(const u32* counter, u32 target) {
   return static_cast<int>(acquire_count(counter) - target) >= 0;
 }
 
-// Yields the SIMD for about 64 cycles between tries.
-template <class Condition>
+// Yields the SIMD for about `64 * kSleep` cycles between tries.
+template <int kSleep = 1, class Condition>
 WAVEATTN_FN void poll_until(Condition is_met) {
-  while (!is_met()) __builtin_amdgcn_s_sleep(1);
+  while (!is_met()) __builtin_amdgcn_s_sleep(kSleep);
 }
 
 }  // namespace waveattn

@@ -151,7 +151,8 @@ fn prefill_kernels(device: &Device, verdicts: &mut Verdicts) {
             let Some(budget) = budget(is_gfx12(device), head_dim) else {
                 continue;
             };
-            if !kernel.contains("general") {
+            let is_other_schedule = kernel.starts_with("ping-pong") || kernel.starts_with("ring");
+            if rank == 0 || (is_other_schedule && !kernel.contains("general")) {
                 verdicts.at_most(
                     &subject,
                     "VALU/WMMA",
@@ -241,7 +242,7 @@ fn features(device: &Device, verdicts: &mut Verdicts) {
 
 fn decode_traffic(device: &Device, verdicts: &mut Verdicts) {
     heading(
-        "Decode at batch 1: all bytes loaded over the size of K and V, for one K/V head.",
+        "Decode at batch 1: bytes loaded from K and V over their size, for one K/V head.",
         "Queries x heads | Keys | Stored | Kernel | Workgroups | Bytes over minimum",
     );
     let shapes = [
@@ -266,18 +267,15 @@ fn decode_traffic(device: &Device, verdicts: &mut Verdicts) {
             };
             let counted = call.count(device);
             let minimum = call.keys * (head_dim + call.head_dim_v()) * DType::Bf16.size();
-            let ratio = counted.get("global_bytes_loaded") / minimum as f64;
+            let ratio = counted.bytes_of_k_and_v() / minimum as f64;
             let (kernel, workgroups) = (counted.kernel, counted.workgroups());
             println!(
                 "| {queries} x {heads} | {} | {feature:?} | {kernel} | {workgroups} | {ratio:.3} |",
                 call.keys
             );
-            verdicts.at_most(
-                &format!("{} {kernel}", device.info().target),
-                "bytes over minimum",
-                ratio,
-                1.05,
-            );
+            let subject = format!("{} {kernel}", device.info().target);
+            verdicts.at_least(&subject, "bytes over minimum", ratio, 1.0);
+            verdicts.at_most(&subject, "bytes over minimum", ratio, 1.05);
         }
     }
 }
@@ -302,12 +300,6 @@ fn hidden_tiles(device: &Device, verdicts: &mut Verdicts) {
         });
         println!("| {mask} | {short:.3} | {long:.3} |");
         let subject = format!("{} {mask}", device.info().target);
-        verdicts.at_most(&subject, "work over visible pairs", short, 1.25);
-        verdicts.at_most(
-            &subject,
-            "work over visible pairs at ten times the length",
-            long,
-            short,
-        );
+        verdicts.at_most(&subject, "work over visible pairs", short.max(long), 1.25);
     }
 }

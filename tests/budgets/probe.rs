@@ -47,6 +47,19 @@ impl Counted {
         self.line["grid"][0].as_u64().unwrap()
     }
 
+    /// With many keys, K and V are the two allocations that are read most.
+    pub fn bytes_of_k_and_v(&self) -> f64 {
+        let by_allocation = self.line["global_bytes_loaded_by_allocation"]
+            .as_object()
+            .unwrap();
+        let mut bytes: Vec<u64> = by_allocation
+            .values()
+            .map(|n| n.as_u64().unwrap())
+            .collect();
+        bytes.sort_unstable();
+        bytes.iter().rev().take(2).sum::<u64>() as f64
+    }
+
     /// The global loads that had at least `wmmas` matrix instructions between issue and wait.
     pub fn loads_covered_by(&self, wmmas: f64) -> f64 {
         let histogram = self.line["global_loads_by_wmma_cover"].as_object().unwrap();

@@ -108,15 +108,19 @@ pub fn variants(target: &str) -> Vec<Variant> {
         ..general(shape(Kind::Decode, head_dim, keys))
     };
 
-    let schedules = [Kind::Minimal, Kind::PingPong, Kind::Ring(4)];
-    let d64 = schedules.map(|kind| shape(kind, 64, 32));
+    let gfx12 = target.starts_with("gfx12");
+    let schedules = [Kind::Minimal, Kind::PingPong, Kind::Ring(2)];
+    let d64 = schedules.map(|kind| match kind {
+        // Signals cost the same on any tile, and here there are the registers and the LDS for a long one.
+        Kind::Ring(_) if gfx12 => shape(kind, 64, 64),
+        _ => shape(kind, 64, 32),
+    });
     let d128 = schedules.map(|kind| shape(kind, 128, 32));
-    let sliced256 = shape(Kind::Sliced(2), 256, 32);
-    // A plain gfx12 wave can just hold a head of 256. A gfx11 operand takes twice the registers.
-    let d256 = if target.starts_with("gfx12") {
-        shape(Kind::Minimal, 256, 16)
-    } else {
-        sliced256
+    // A gfx12 wave can just hold a head of 256: with the general paths, only if others load for it.
+    // A gfx11 operand takes twice the registers.
+    let [d256, general_d256] = match gfx12 {
+        true => [Kind::Minimal, Kind::Ring(2)].map(|kind| shape(kind, 256, 16)),
+        false => [shape(Kind::Sliced(2), 256, 32); 2],
     };
 
     let mut table = [d64, d128].concat();
@@ -132,6 +136,7 @@ pub fn variants(target: &str) -> Vec<Variant> {
         // Each fragment from LDS feeds two instructions.
         Variant {
             wave_rows: 32,
+            tile_keys: if gfx12 { 32 } else { 16 },
             ..d64[0]
         },
         // Half the barriers, for more registers.
@@ -158,7 +163,7 @@ pub fn variants(target: &str) -> Vec<Variant> {
             head_dim_v: 128,
             ..shape(Kind::Minimal, 192, 16)
         }),
-        general(sliced256),
+        general(general_d256),
         general(Variant {
             waves: 12,
             ..shape(Kind::Sliced(3), 384, 16)
