@@ -1,5 +1,6 @@
 //! The public API on the CPU: bad input, the reference, and tuning.
 
+mod buffers;
 mod reference;
 mod tuning;
 mod validation;

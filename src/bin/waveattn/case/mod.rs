@@ -2,6 +2,7 @@
 
 mod array;
 pub mod file;
+mod keys;
 mod placement;
 pub mod recipe;
 pub mod samples;

@@ -261,7 +261,7 @@ impl Session<'_> {
             )))
         } else if is_whole && !missed.is_empty() {
             Err(Failure::WrongResult(format!(
-                "no case ran on {}",
+                "the kernels group has no case for {}",
                 missed.join(", ")
             )))
         } else if passed == 0 && skipped > 0 {

@@ -41,18 +41,16 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
         ("transposed-v", transposed_v),
         ("page-past-4-gib", page_past_4_gib),
     ];
-    let long: [(&str, Depth, Make); 5] = [
-        ("hidden-tiles-first", Depth::Quick, hidden_tiles_first),
-        ("small-weights", Depth::Quick, small_weights),
-        ("narrow-accumulator-65536", Depth::Quick, |kind, _| {
+    let long: [(&str, Make); 3] = [
+        ("hidden-tiles-first", hidden_tiles_first),
+        ("small-weights", small_weights),
+        ("narrow-accumulator-65536", |kind, _| {
             narrow_accumulator(kind, 65_536)
         }),
-        ("batch-65536", Depth::Full, |kind, rng| {
-            one_token(kind, [65_536, 1], rng)
-        }),
-        ("heads-65536", Depth::Full, |kind, rng| {
-            one_token(kind, [1, 65_536], rng)
-        }),
+    ];
+    let wide: [(&str, Make); 2] = [
+        ("batch-65536", |kind, rng| one_token(kind, [65_536, 1], rng)),
+        ("heads-65536", |kind, rng| one_token(kind, [1, 65_536], rng)),
     ];
     let mut jobs = Vec::new();
     for &dtype in scope.dtypes() {
@@ -73,10 +71,15 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
                 (_, 64) => Depth::Standard,
                 _ => Depth::Full,
             };
-            jobs.extend(long.map(|(name, emulated, make)| {
-                let depth = least.max(scope.emulated_from(emulated));
-                job(name, make).spread(Spread::Defaults).starting_at(depth)
-            }));
+            let costly = |(name, make)| job(name, make).spread(Spread::Defaults).starting_at(least);
+            jobs.extend(long.map(costly));
+            if !scope.is_emulated() {
+                jobs.extend(wide.map(costly));
+            } else if least == Depth::Quick {
+                jobs.extend(
+                    wide.map(|case| costly(case).spread(Spread::First).starting_at(Depth::Full)),
+                );
+            }
         }
     }
     jobs

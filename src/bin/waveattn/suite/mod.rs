@@ -54,12 +54,15 @@ pub struct Scope<'a> {
     pub random_cases: Option<usize>,
 }
 
-/// Which of the kernels that can run a case do so, short of [`Depth::Full`].
+/// Which of the kernels that can run a case do so. [`Depth::Full`] gives all but `Once` and `First`
+/// cases to every kernel.
 #[derive(Clone, Debug)]
 enum Spread {
     Every,
     /// The default kernel, and the default of each schedule.
     Defaults,
+    /// The default kernel alone, and once: the case takes the emulator a minute.
+    First,
     /// Those that have not yet run a case with this label.
     Once(String),
     /// The default kernel, and those to which some trait of the case is new.

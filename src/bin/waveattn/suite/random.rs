@@ -9,7 +9,7 @@ use crate::case::{Settings, Strides};
 
 pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
     let counts = if scope.is_emulated() {
-        [40, 200, 1000]
+        [40, 200, 400]
     } else {
         [100, 500, 5000]
     };

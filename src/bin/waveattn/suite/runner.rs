@@ -37,6 +37,8 @@ pub struct Runner<'a> {
     /// The labels and traits of the cases that each kernel has been given.
     experience: HashSet<(&'static str, String)>,
     offered: HashSet<&'static str>,
+    /// Those that have run a case of several ragged tiles.
+    swept: HashSet<&'static str>,
     ran: HashSet<&'static str>,
 }
 
@@ -47,13 +49,14 @@ impl<'a> Runner<'a> {
             filters,
             experience: HashSet::new(),
             offered: HashSet::new(),
+            swept: HashSet::new(),
             ran: HashSet::new(),
         }
     }
 
-    /// How many kernels ran, and those that some case could have used but none did.
+    /// How many kernels ran, and those that some case could have used but the sweep did not reach.
     pub fn coverage(&self) -> (usize, Vec<&'static str>) {
-        let mut missed: Vec<_> = self.offered.difference(&self.ran).copied().collect();
+        let mut missed: Vec<_> = self.offered.difference(&self.swept).copied().collect();
         missed.sort_unstable();
         (self.ran.len(), missed)
     }
@@ -67,7 +70,8 @@ impl<'a> Runner<'a> {
         }
         let mut trial = Trial::new(self.scope.device, case)?;
         // The emulator finds races and unwritten memory by itself, so a quick run need not repeat.
-        let repeat = self.scope.depth > Depth::Quick || !self.scope.is_emulated();
+        let is_hurried = self.scope.depth == Depth::Quick && self.scope.is_emulated();
+        let repeat = !is_hurried && !matches!(job.spread, Spread::First);
         let mut runs = Vec::new();
         for Candidate {
             kernel, schedule, ..
@@ -81,6 +85,9 @@ impl<'a> Runner<'a> {
             let result = trial.run(&settings, repeat).map(|outcome| outcome.kernel);
             let kernel = *result.as_ref().unwrap_or(&kernel);
             self.ran.insert(kernel);
+            if matches!(job.spread, Spread::Once(_)) {
+                self.swept.insert(kernel);
+            }
             runs.push(Run {
                 kernel,
                 settings,
@@ -132,7 +139,8 @@ impl<'a> Runner<'a> {
 
     /// The first candidate is the device's own choice.
     fn choose(&mut self, job: &Job, case: &Case, mut candidates: Vec<Candidate>) -> Vec<Candidate> {
-        if !self.filters.is_empty() || self.scope.depth == Depth::Full {
+        let is_rationed = matches!(job.spread, Spread::Once(_) | Spread::First);
+        if !self.filters.is_empty() || (self.scope.depth == Depth::Full && !is_rationed) {
             let matches =
                 |kernel: &str, text: &String| job.name.contains(text) || kernel.contains(text);
             candidates.retain(|c| self.filters.iter().all(|text| matches(c.kernel, text)));
@@ -147,6 +155,7 @@ impl<'a> Runner<'a> {
              }| match &job.spread {
                 Spread::Every => is_default || !sparing,
                 Spread::Defaults => kernel == first || (is_default && !sparing),
+                Spread::First => kernel == first,
                 Spread::Once(label) => self.experience.insert((kernel, label.clone())),
                 Spread::Novel if kernel != first && sparing && extras > 0 => false,
                 Spread::Novel => {
@@ -185,4 +194,26 @@ fn traits(case: &Case) -> Vec<String> {
         .chain(flags)
         .map(|name| format!("{name} {demand:?}")))
     .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::suite::Group;
+
+    #[test]
+    fn a_kernel_is_missed_until_the_sweep_reaches_it() {
+        let device = waveattn::Device::cpu();
+        let scope = Scope {
+            device: &device,
+            depth: Depth::Quick,
+            random_cases: None,
+        };
+        let mut runner = Runner::new(scope, &[]);
+        for (group, is_missed) in [(Group::Edges, true), (Group::Kernels, false)] {
+            let job = &group.jobs(scope)[0];
+            runner.run(job, &job.case(0)).unwrap();
+            assert_eq!(runner.coverage().1.contains(&"cpu-portable"), is_missed);
+        }
+    }
 }
