@@ -63,16 +63,24 @@ struct RowIndex {
 template <class DenominatorOf, class ValueOf>
 WAVEATTN_FN void merge_row(const Partial& merged, RowIndex row, int dtype, int parts, int width,
                            int first, int step, DenominatorOf denominator_of, ValueOf value_of) {
+  // There are few rows and many parts, so the time is latency. Unrolled, the loads overlap.
   Denominator total = Denominator::empty();
-  for (int part = 0; part < parts; ++part) total = total.plus(denominator_of(part));
+  WAVEATTN_UNROLL_BY_8
+  for (int part = 0; part < parts; ++part)
+    total.top = float_max(total.top, denominator_of(part).top);
+
   for (int element = first; element < width; element += step) {
-    float sum = 0;
+    float sum = total.weight = 0;
+    WAVEATTN_UNROLL_BY_8
     for (int part = 0; part < parts; ++part) {
       const Denominator own = denominator_of(part);
-      const float share = own.weight * total.normaliser_for(own) * value_of(part, element);
+      const float value = value_of(part, element);
+      const float weight = own.weight_under(total.top);
+      total.weight += weight;
       // An empty part's output may hold anything.
-      sum += own.weight == 0 ? 0.f : share;
+      sum += weight * (own.weight == 0 ? 0.f : value);
     }
+    sum *= total.normaliser_for(total);
     if (dtype == kTypeF32) {
       store_global(row.in(merged.out, element), sum);
     } else {

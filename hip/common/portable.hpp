@@ -3,8 +3,10 @@
 
 #if defined(__HIP__) || defined(__CUDACC__)
 #define WAVEATTN_FN __attribute__((device)) __attribute__((always_inline)) inline
+#define WAVEATTN_UNROLL_BY_8 _Pragma("unroll 8")
 #else
 #define WAVEATTN_FN inline
+#define WAVEATTN_UNROLL_BY_8
 #endif
 
 namespace waveattn {

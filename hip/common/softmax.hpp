@@ -21,7 +21,7 @@ struct Denominator {
 
   // `exp(top - higher_top)`, with two minus infinities counting as equal.
   WAVEATTN_FN float decay_to(float higher_top) const {
-    return higher_top == -kInfinity ? 1.f : fast_exp2((top - higher_top) * kLog2E);
+    return top == higher_top ? 1.f : fast_exp2((top - higher_top) * kLog2E);
   }
 
   WAVEATTN_FN Denominator plus(Denominator other) const {

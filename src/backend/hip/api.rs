@@ -29,7 +29,6 @@ macro_rules! functions {
         #[allow(non_snake_case)]
         pub struct Api {
             $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
-            _library: Library,
         }
 
         impl Api {
@@ -37,12 +36,12 @@ macro_rules! functions {
             ///
             /// # Safety
             /// `library` is a HIP runtime.
-            pub unsafe fn bind(library: Library) -> Result<Api, &'static str> {
+            pub unsafe fn bind(library: &'static Library) -> Result<Api, &'static str> {
                 Ok(Api {
                     // SAFETY: tests/hip_headers.rs checks each signature against HIP's headers.
                     $($name: *unsafe { library.get(stringify!($name).as_bytes()) }
                         .map_err(|_| stringify!($name))?,)*
-                    _library: library,
+
                 })
             }
         }

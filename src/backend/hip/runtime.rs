@@ -15,18 +15,20 @@ const LIBRARY_NAMES: [&str; 3] = ["libamdhip64.so.7", "libamdhip64.so.6", "libam
 const NO_DEVICE: &str = "the HIP runtime found no device; check that the amdgpu driver is loaded \
                          and that this user may open /dev/kfd (the `render` group)";
 
-/// The runtime stays loaded, since it has threads of its own. The error is why it is unusable.
+/// The error is why the runtime is unusable.
 static API: LazyLock<Result<Api, String>> = LazyLock::new(load);
 
 fn load() -> Result<Api, String> {
     let (path, library) = open_library()?;
+    // Once started, a runtime has threads of its own, so it is never unloaded.
+    let library: &'static Library = Box::leak(Box::new(library));
     // Every ROCm has this call, so a machine with no GPU is told just that, however old its runtime.
     // SAFETY: the library is a HIP runtime, in which the function has this signature.
     let status = unsafe {
         let count = library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"hipGetDeviceCount");
         count.map_err(|_| format!("{path:?} is not a HIP runtime"))?(&mut 0)
     };
-    // A runtime that has started must not be unloaded, and without a GPU it fails with either status.
+    // Without a GPU, releases differ in which of these they return.
     if [
         hipError_t::hipErrorNoDevice,
         hipError_t::hipErrorInvalidDevice,
@@ -34,7 +36,6 @@ fn load() -> Result<Api, String> {
     .map(code)
     .contains(&status)
     {
-        std::mem::forget(library);
         return Err(NO_DEVICE.into());
     }
     // SAFETY: as above.
