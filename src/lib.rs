@@ -36,3 +36,9 @@ pub use options::{Options, Schedule};
 pub use tensor::{Tensor, TensorMut};
 pub use tuning::Tuning;
 pub use {half, ndarray};
+
+/// Runs the manual's examples as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/api.md")]
+struct Manual;

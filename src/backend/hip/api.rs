@@ -41,7 +41,6 @@ macro_rules! functions {
                     // SAFETY: tests/hip_headers.rs checks each signature against HIP's headers.
                     $($name: *unsafe { library.get(stringify!($name).as_bytes()) }
                         .map_err(|_| stringify!($name))?,)*
-
                 })
             }
         }
