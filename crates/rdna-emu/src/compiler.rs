@@ -27,23 +27,27 @@ impl Compiler {
     /// Compiles HIP C++20 at `-O3`, with no ROCm headers or libraries. `flags` are added to the
     /// command line. On failure, [`Error::Tool`] holds the diagnostics.
     pub fn hip(&self, target: Target, source: &str, flags: &[&str]) -> Result<CodeObject, Error> {
+        CodeObject::load(&build(self.hip_command(target, flags), source)?)
+    }
+
+    /// The assembly text for what [`Self::hip`] compiles. Unlike the machine code, it shows
+    /// compiler fences, as comments.
+    pub fn hip_listing(
+        &self,
+        target: Target,
+        source: &str,
+        flags: &[&str],
+    ) -> Result<String, Error> {
+        let command = self.hip_command(target, &[flags, &["-S"]].concat());
+        Ok(String::from_utf8_lossy(&build(command, source)?).into())
+    }
+
+    fn hip_command(&self, target: Target, flags: &[&str]) -> Command {
         let mut command = Command::new(&self.0);
-        command.args([
-            "-x",
-            "hip",
-            "-std=c++20",
-            "-O3",
-            "--cuda-device-only",
-            "--no-gpu-bundle-output",
-        ]);
+        command.args(["-x", "hip", "-std=c++20", "-O3", "--cuda-device-only"]);
+        command.args(["--no-gpu-bundle-output", "-nogpuinc", "-nogpulib"]);
+        command.arg(format!("--offload-arch={target}")).args(flags);
         command
-            .args([
-                "-nogpuinc",
-                "-nogpulib",
-                &format!("--offload-arch={target}"),
-            ])
-            .args(flags);
-        build(command, source)
     }
 
     /// Assembles a kernel named `test` from the instructions in `body`, and ends it.
@@ -79,22 +83,16 @@ impl Compiler {
             "-nogpulib",
             &format!("-mcpu={target}"),
         ]);
-        build(command, &source)
+        CodeObject::load(&build(command, &source)?)
     }
 }
 
-fn build(mut command: Command, source: &str) -> Result<CodeObject, Error> {
-    let input = tools::temporary_file(source.as_bytes())?;
-    let output = tools::temporary_file(&[])?;
-    tools::run(
-        command
-            .arg("-mcode-object-version=5")
-            .arg(input.path())
-            .arg("-o")
-            .arg(output.path()),
-    )?;
-    CodeObject::load(
-        &fs::read(output.path())
-            .map_err(|error| Error::Tool(format!("clang wrote no output: {error}")))?,
-    )
+fn build(mut command: Command, source: &str) -> Result<Vec<u8>, Error> {
+    let (input, output) = (
+        tools::temporary_file(source.as_bytes())?,
+        tools::temporary_file(&[])?,
+    );
+    command.arg("-mcode-object-version=5").arg(input.path());
+    tools::run(command.arg("-o").arg(output.path()))?;
+    fs::read(output.path()).map_err(|error| Error::Tool(format!("clang wrote no output: {error}")))
 }

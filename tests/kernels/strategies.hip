@@ -1,0 +1,39 @@
+// The double-buffered prefill loop under any schedule, on one fixed call. The test appends the
+// kernels that it wants.
+#include "prelude.hpp"
+#include "rdna/prefill_buffered.hpp"
+
+constexpr Hazards kLateBarrier = find_hazards(BarrierStrategy::minimal_no_set_prio(), false);
+static_assert(kLateBarrier.commit_before_read && !kLateBarrier.read_before_commit);
+constexpr Hazards kStaggeredMinimal = find_hazards(kMinimal.strategy, true);
+static_assert(kStaggeredMinimal.commit_before_read && kStaggeredMinimal.read_before_commit);
+
+constexpr int kWaves = 4, kQueries = kWaves * kMma, kKeys = 160, kHeadDim = 64;
+constexpr WaveConfig kWave = {kTypeF16, TileShape{32, kHeadDim, kHeadDim}, kMma, 1, false};
+
+// `in` holds q, k and v, one after the other.
+template <BufferedSchedule kSchedule>
+WAVEATTN_FN void attend(const u32* in, u32* out) {
+  const auto rows = [](const void* base, int first) {
+    constexpr int kRowBytes = 2 * kHeadDim;
+    return Rows{reinterpret_cast<u64>(base) + first * kRowBytes, 0, kRowBytes, 0, 2};
+  };
+  AttentionArgs args = {};
+  args.q = rows(in, 0);
+  args.k = rows(in, kQueries);
+  args.v = rows(in, kQueries + kKeys);
+  args.out = rows(out, 0);
+  args.sequences.batch = args.heads_q = args.heads_kv = 1;
+  args.sequences.len_q = kQueries;
+  // Hidden from the compiler, so that the loop stays a loop.
+  args.sequences.len_k = pinned_uniform(kKeys);
+  args.grid.query_tiles = args.grid.heads_per_group = args.grid.splits = 1;
+  args.grid.wide_q = args.grid.wide_k = args.grid.wide_v = args.grid.wide_out = 1;
+  args.grid.regular_kv = 1;
+  args.band.lower = -kFar;
+  args.band.upper = kFar;
+  args.head_dim = args.head_dim_v = kHeadDim;
+  args.scale = 0.125f;
+  args.dtype = kTypeF16;
+  UnprovenBufferedPrefill<kWave, kWaves, kSchedule>::run(args);
+}
