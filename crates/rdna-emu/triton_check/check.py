@@ -40,23 +40,14 @@ TILINGS = [
 ]
 
 
-def require_close(
-    what: str, got: NDArray[Any], want: NDArray[Any], bound: NDArray[Any]
-) -> None:
+def require_close(what: str, got: NDArray[Any], want: NDArray[Any], bound: NDArray[Any]) -> None:
     error = np.abs(got - want)
     if not (error <= bound).all():
-        sys.exit(
-            f"FAILED: {what}: an error is {np.max(error / bound):.3g} times its bound"
-        )
+        sys.exit(f"FAILED: {what}: an error is {np.max(error / bound):.3g} times its bound")
 
 
-def check_matmul(
-    device: Device, dtype: str, rows: int, columns: int, depth: int
-) -> None:
-    a, b = (
-        encode(RANDOM.normal(size=size), dtype)
-        for size in [(rows, depth), (depth, columns)]
-    )
+def check_matmul(device: Device, dtype: str, rows: int, columns: int, depth: int) -> None:
+    a, b = (encode(RANDOM.normal(size=size), dtype) for size in [(rows, depth), (depth, columns)])
     types = [f"*{dtype}", f"*{dtype}", "*fp32", "i32", "i32", "i32"]
     aligned = math.gcd(rows, columns, depth) % 16 == 0
     kernel = Kernel(device, kernels.matmul, types, {"TILE": 64}, 4, aligned)
@@ -76,9 +67,7 @@ def check_matmul(
     print(f"ok: {what}")
 
 
-def check_attention(
-    device: Device, dtype: str, head: int, tiling: Tiling, causal: bool
-) -> float:
+def check_attention(device: Device, dtype: str, head: int, tiling: Tiling, causal: bool) -> float:
     """Returns the other VALU instructions per WMMA in the steady state."""
     constants = {
         "HEAD": head,
@@ -91,9 +80,7 @@ def check_attention(
     what = f"{device.target} {dtype}{' causal' * causal} attention, head size {head}, {tiling}"
     queries, scale, counts = 256, head**-0.5, []
     for keys in (256, 512):
-        q, k, v = (
-            encode(RANDOM.normal(size=(n, head)), dtype) for n in (queries, keys, keys)
-        )
+        q, k, v = (encode(RANDOM.normal(size=(n, head)), dtype) for n in (queries, keys, keys))
         out = np.empty_like(q)
         grid = (queries // tiling.queries, 1)
         counts.append(kernel.run(grid, [q, k, v], out, keys, scale * math.log2(math.e)))
@@ -113,9 +100,7 @@ def best_tiling(device: Device, head: int) -> tuple[float, Tiling]:
     ratios = []
     for tiling in TILINGS:
         try:
-            ratios.append(
-                (check_attention(device, "fp16", head, tiling, causal=False), tiling)
-            )
+            ratios.append((check_attention(device, "fp16", head, tiling, causal=False), tiling))
         except HipError as error:
             if "rdna-emu: scratch memory" not in str(error):
                 raise
@@ -137,9 +122,7 @@ def main() -> None:
     print(
         f"\nTriton {triton.__version__}, f16, best of {len(TILINGS)} tilings, as counted by rdna-emu:\n"
     )
-    print(
-        "| Target | Head size | Other VALU per WMMA | Queries x keys |\n|---|---|---|---|"
-    )
+    print("| Target | Head size | Other VALU per WMMA | Queries x keys |\n|---|---|---|---|")
     print("\n".join(table))
 
 

@@ -5,7 +5,15 @@ import triton.language as tl
 
 
 @triton.jit
-def matmul(a: tl.tensor, b: tl.tensor, c: tl.tensor, rows: int, columns: int, depth: int, TILE: tl.constexpr) -> None:
+def matmul(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    rows: int,
+    columns: int,
+    depth: int,
+    TILE: tl.constexpr,
+) -> None:
     """c = a @ b in f32, with masks on every edge."""
     row = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
@@ -14,9 +22,7 @@ def matmul(a: tl.tensor, b: tl.tensor, c: tl.tensor, rows: int, columns: int, de
         inner = first + tl.arange(0, 32)
         across, down = inner[None, :], inner[:, None]
         left = tl.load(a + row * depth + across, (row < rows) & (across < depth), 0.0)
-        right = tl.load(
-            b + down * columns + column, (down < depth) & (column < columns), 0.0
-        )
+        right = tl.load(b + down * columns + column, (down < depth) & (column < columns), 0.0)
         total = tl.dot(left, right, total)
     tl.store(c + row * columns + column, total, (row < rows) & (column < columns))
 

@@ -48,16 +48,12 @@ class Kernel:
         waves: int,
         aligned: bool = True,
     ) -> None:
-        signature = dict(
-            zip(function.arg_names, types + ["constexpr"] * len(constants))
-        )
+        signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants)))
         hints = {
             "*": [["tt.divisibility", 16], ["tt.pointer_range", 32]],
             "i": [["tt.divisibility", 16]],
         }
-        attributes = {
-            (i,): hints.get(kind[0], []) for i, kind in enumerate(types) if aligned
-        }
+        attributes = {(i,): hints.get(kind[0], []) for i, kind in enumerate(types) if aligned}
         compiled = triton.compile(
             ASTSource(function, signature, constants, attributes),
             target=GPUTarget("hip", device.target, WAVE),
@@ -102,9 +98,7 @@ class Kernel:
         call("hipStreamSynchronize", None)
         for pointer in pointers:
             call("hipFree", pointer)
-        return dict(
-            json.loads(Path(os.environ["RDNA_EMU_COUNTS"]).read_text().splitlines()[-1])
-        )
+        return dict(json.loads(Path(os.environ["RDNA_EMU_COUNTS"]).read_text().splitlines()[-1]))
 
 
 def encode(values: NDArray[np.float64], dtype: str) -> NDArray[Any]:
