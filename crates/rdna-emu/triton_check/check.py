@@ -52,14 +52,7 @@ def check_matmul(device: Device, dtype: str, rows: int, columns: int, depth: int
     aligned = math.gcd(rows, columns, depth) % 16 == 0
     kernel = Kernel(device, kernels.matmul, types, {"TILE": 64}, 4, aligned)
     c = np.empty((rows, columns), np.float32)
-    kernel.run(
-        (triton.cdiv(rows, 64), triton.cdiv(columns, 64)),
-        [a, b],
-        c,
-        rows,
-        columns,
-        depth,
-    )
+    kernel.run((triton.cdiv(rows, 64), triton.cdiv(columns, 64)), [a, b], c, rows, columns, depth)
     what = f"{device.target} {dtype} matmul {rows} x {columns} x {depth}"
     # The products are exact, and each of the additions rounds once in f32.
     bound = depth * 2.0**-24 * (np.abs(decode(a)) @ np.abs(decode(b)))
@@ -119,9 +112,7 @@ def main() -> None:
         for head in (128, 64):
             ratio, tiling = best_tiling(device, head)
             table.append(f"| {target} | {head} | {ratio:.2f} | {tiling} |")
-    print(
-        f"\nTriton {triton.__version__}, f16, best of {len(TILINGS)} tilings, as counted by rdna-emu:\n"
-    )
+    print(f"\nTriton {triton.__version__}, f16, best of {len(TILINGS)} tilings:\n")
     print("| Target | Head size | Other VALU per WMMA | Queries x keys |\n|---|---|---|---|")
     print("\n".join(table))
 

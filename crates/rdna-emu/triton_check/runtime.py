@@ -48,7 +48,8 @@ class Kernel:
         waves: int,
         aligned: bool = True,
     ) -> None:
-        signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants)))
+        kinds = types + ["constexpr"] * len(constants)
+        signature = dict(zip(function.arg_names, kinds, strict=True))
         hints = {
             "*": [["tt.divisibility", 16], ["tt.pointer_range", 32]],
             "i": [["tt.divisibility", 16]],
@@ -68,25 +69,15 @@ class Kernel:
         device.call("hipModuleGetFunction", byref(self._function), module, name)
 
     def run(
-        self,
-        grid: tuple[int, int],
-        inputs: list[NDArray[Any]],
-        out: NDArray[Any],
-        *scalars: float,
+        self, grid: tuple[int, int], inputs: list[NDArray[Any]], out: NDArray[Any], *scalars: float
     ) -> dict[str, Any]:
         """Fills `out`, and returns what the emulator counted."""
         call = self._device.call
         pointers = [c_void_p() for _ in range(len(inputs) + 1)]
-        for pointer, array in zip(pointers, [*inputs, out]):
+        for pointer, array in zip(pointers, [*inputs, out], strict=True):
             call("hipMalloc", byref(pointer), c_size_t(array.nbytes))
-        for pointer, array in zip(pointers, inputs):
-            call(
-                "hipMemcpyHtoDAsync",
-                pointer,
-                array.tobytes(),
-                c_size_t(array.nbytes),
-                None,
-            )
+        for pointer, array in zip(pointers[:-1], inputs, strict=True):
+            call("hipMemcpyHtoDAsync", pointer, array.tobytes(), c_size_t(array.nbytes), None)
         numbers = [c_int(x) if isinstance(x, int) else c_float(x) for x in scalars]
         # Triton appends two pointers to working memory, which these kernels do not use.
         values: list[Any] = [*pointers, *numbers, c_void_p(), c_void_p()]
