@@ -3,16 +3,18 @@
 //! A device that is absent or lacks a feature has its tests ignored, or failed if
 //! `WAVEATTN_REQUIRE` names it.
 
+mod common;
+
 use fastrand::Rng;
-use libtest_mimic::{Arguments, Completion, Trial};
+use libtest_mimic::{Arguments, Completion};
 use waveattn::accuracy::{self, Rule};
 use waveattn::half::{bf16, f16};
 use waveattn::ndarray::{
     Array, Array3, Array4, ArrayD, Axis, Dimension, ShapeBuilder, concatenate, s,
 };
 use waveattn::{
-    DType, Device, DeviceArray, DeviceId, Error, Float, Inputs, KvCache, KvCacheConfig, Options,
-    Outputs, Plan, Result, Stream, Tensor, reference,
+    DType, Device, DeviceArray, Error, Float, Inputs, KvCache, KvCacheConfig, Options, Outputs,
+    Plan, Result, Stream, Tensor, reference,
 };
 
 type Test = fn(&Stream) -> Result<()>;
@@ -50,22 +52,15 @@ const TESTS: &[(&str, Test)] = &[
 ];
 
 fn main() {
-    let required = std::env::var("WAVEATTN_REQUIRE").unwrap_or_default();
     let mut trials = Vec::new();
-    for id in [DeviceId::Cpu, DeviceId::Hip(0), DeviceId::Cuda(0)] {
-        let optional = id != DeviceId::Cpu && !required.contains(&id.to_string());
-        for &(name, test) in TESTS {
-            let run = move || match Device::open(id).and_then(|device| test(&device.stream()?)) {
+    for id in common::devices() {
+        trials.extend(TESTS.iter().map(|&(name, test)| {
+            common::trial(id, name, move |device| match test(&device.stream()?) {
                 Ok(()) => Ok(Completion::Completed),
-                Err(
-                    why @ (Error::Unavailable { .. }
-                    | Error::NotBuiltFor { .. }
-                    | Error::Unsupported { .. }),
-                ) if optional => Ok(Completion::ignored_with(why)),
+                Err(why @ Error::Unsupported { .. }) => common::lacking(id, why),
                 Err(why) => Err(why.into()),
-            };
-            trials.push(Trial::ignorable_test(format!("{id}/{name}"), run));
-        }
+            })
+        }));
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }
