@@ -1,6 +1,8 @@
 //! The steps that the GPU back ends share, and the order in which they run.
 
 mod args_header;
+#[cfg(feature = "cuda")]
+mod cuda;
 #[cfg(feature = "hip")]
 mod hip;
 mod jobs;
@@ -22,6 +24,10 @@ pub fn kernels() -> Result<()> {
     }
     #[cfg(feature = "hip")]
     hip::build()?;
+    #[cfg(feature = "cuda")]
+    if env::var_os("CARGO_FEATURE_CUDA").is_some() {
+        cuda::build()?;
+    }
     Ok(())
 }
 

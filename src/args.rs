@@ -118,6 +118,28 @@ shared_structs! {
         regular_kv: i32,
     }
 
+    /// How the Hopper kernel cuts a call into jobs, beside what [`Grid`] says.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    struct Tiling {
+        /// A zeroed `i32` that deals out jobs of unequal length, or 0 to deal them in turn.
+        job_counter: u64,
+        jobs: i32,
+        /// `head_packs` for each sequence, or in all when the queries are packed.
+        streams: i32,
+        head_packs: i32,
+        heads_per_kv_head: i32,
+        /// The query heads, all of one K/V head, that share a tile.
+        packed_heads: i32,
+        /// 65,536 over `packed_heads`, rounded up.
+        packed_heads_reciprocal: i32,
+        /// The tokens in a warp group's 64 rows.
+        group_tokens: i32,
+        /// The keys that one TMA copy moves, or 0 if the kernel must gather its inputs.
+        box_keys: i32,
+        /// Nonzero if each key is read by one job only, and so is not worth keeping in the cache.
+        reads_keys_once: i32,
+    }
+
     /// One attention call.
     struct AttentionArgs {
         q: Rows,

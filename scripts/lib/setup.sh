@@ -123,6 +123,25 @@ ensure_venv() {
     echo "$*" >"$dir/installed"
 }
 
+# Sets WAVEATTN_NVCC: to the machine's nvcc if that is recent, or else to NVIDIA's from PyPI.
+ensure_cuda_toolchain() {
+  local nvcc release packages=$tools_dir/nvcc
+  [ -z "${WAVEATTN_NVCC:-}" ] || return 0
+  have g++ || ensure_packages g++ || return 1
+  for nvcc in "${CUDA_HOME:-${CUDA_PATH:-/usr/local/cuda}}/bin/nvcc" nvcc; do
+    have "$nvcc" || continue
+    release=$("$nvcc" --version | sed -n 's/.*release \([0-9.]*\),.*/\1/p')
+    if at_least "$release" 12.8; then
+      export WAVEATTN_NVCC=$nvcc
+      return 0
+    fi
+  done
+  ensure_venv "$packages" nvidia-{cuda-nvcc,cuda-crt,nvvm}==13.0.88 \
+    nvidia-cuda-{runtime,cccl}'==13.0.*' || return 1
+  WAVEATTN_NVCC=$(echo "$packages"/lib/*/site-packages/nvidia/cu13/bin/nvcc)
+  export WAVEATTN_NVCC
+}
+
 # A Debian testing root, for its hipcc and its HIP runtime and headers: those of stable are too old.
 hipcc_root=$tools_dir/hipcc-root
 ensure_hipcc_root() {

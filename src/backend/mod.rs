@@ -1,6 +1,8 @@
 //! What every kind of device provides. Back ends know nothing of each other.
 
 pub(crate) mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 #[cfg(feature = "hip")]
 mod hip;
 
@@ -9,7 +11,7 @@ use std::time::Duration;
 
 use crate::args::{AppendArgs, AttentionArgs, MergeArgs};
 use crate::problem::Problem;
-use crate::{DeviceId, DeviceInfo, Error, Result};
+use crate::{DeviceId, DeviceInfo, Result};
 
 /// A runtime's stream or event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,6 +82,9 @@ pub(crate) fn open(device: DeviceId) -> Result<Arc<dyn Backend>> {
         DeviceId::Hip(ordinal) => hip::open(ordinal),
         #[cfg(not(feature = "hip"))]
         DeviceId::Hip(_) => Err(not_compiled(device, "hip")),
+        #[cfg(feature = "cuda")]
+        DeviceId::Cuda(ordinal) => cuda::open(ordinal),
+        #[cfg(not(feature = "cuda"))]
         DeviceId::Cuda(_) => Err(not_compiled(device, "cuda")),
     }
 }
@@ -90,14 +95,18 @@ pub(crate) fn gpus() -> impl Iterator<Item = DeviceId> {
     let hip_count = hip::device_count();
     #[cfg(not(feature = "hip"))]
     let hip_count = 0;
+    #[cfg(feature = "cuda")]
+    let cuda_count = cuda::device_count();
+    #[cfg(not(feature = "cuda"))]
     let cuda_count = 0;
     (0..hip_count.max(1))
         .map(DeviceId::Hip)
         .chain((0..cuda_count.max(1)).map(DeviceId::Cuda))
 }
 
-fn not_compiled(device: DeviceId, feature: &str) -> Error {
+#[cfg(not(all(feature = "hip", feature = "cuda")))]
+fn not_compiled(device: DeviceId, feature: &str) -> crate::Error {
     let reason =
         format!("this build lacks the `{feature}` feature; build with --features {feature}");
-    Error::Unavailable { device, reason }
+    crate::Error::Unavailable { device, reason }
 }

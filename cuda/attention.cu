@@ -1,0 +1,71 @@
+// Attention on Hopper, for prefill and decode alike: persistent blocks, each with one producer warp
+// group that loads tiles into rings, and consumer warp groups that multiply them.
+
+#include "attention/consumer.hpp"
+#include "attention/producer.hpp"
+
+namespace waveattn {
+
+// A multiprocessor has 512 registers for each thread of a warp group, and a block starts with equal
+// shares in multiples of 8. The producer then gives the consumers what it does not need.
+constexpr int kBlockRegisters = 512 / (1 + kConsumers) / 8 * 8 * (1 + kConsumers);
+constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
+constexpr int kConsumerRegisters = (kBlockRegisters - kProducerRegisters) / kConsumers / 8 * 8;
+constexpr bool kMovesRegisters = kConsumers > 1;
+
+template <class Signals>
+WAVEATTN_FN void init_ring(Signals& signals, const Call& call) {
+  if (call.uses_tma()) {
+    signals.ring().init_barriers(threadIdx.x);
+  } else {
+    signals.ring().init_barriers_cpasync(threadIdx.x);
+  }
+}
+
+WAVEATTN_FN void set_up(const Call& call, Shared& shared) {
+  if (threadIdx.x == kWarpThreads) {
+    const int loaders = call.uses_tma() ? kTmaWarps * kWarpThreads : kGroupThreads;
+    shared.work_ring().init_barriers(1, loaders + kConsumers * kGroupThreads);
+    if (call.uses_tma()) {
+      prefetch_tensor_map(call.maps.q);
+      prefetch_tensor_map(call.maps.k);
+      prefetch_tensor_map(call.maps.v);
+    }
+  }
+  for (auto& signals : shared.query_signals) init_ring(signals, call);
+  init_ring(shared.key_signals, call);
+  init_ring(shared.value_signals, call);
+  mbarrier_init_fence();
+
+  // TMA never writes the rows that whole packs of heads leave over. Stale ones could change when
+  // their warp rescales, and so the last bits of its other rows.
+  if (const int consumer = group_index() - 1; consumer >= 0) {
+    for (auto& tile : shared.queries[consumer]) {
+      tile.clear_from(call.tiling.group_tokens * call.tiling.packed_heads);
+    }
+    fence_async_proxy();
+  }
+  // No thread may use a signal before it is initialised.
+  barrier();
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
+    WAVEATTN_KERNEL(const __grid_constant__ TensorMaps maps,
+                    const __grid_constant__ AttentionArgs args,
+                    const __grid_constant__ Tiling tiling) {
+  extern __shared__ __align__(alignof(Shared)) u8 shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  const Call call{maps, args, tiling};
+  set_up(call, shared);
+  allow_next_kernel();
+
+  if (const int group = group_index(); group == 0) {
+    if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
+    produce(call, shared);
+  } else {
+    if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
+    Consumer(call, shared, group - 1).run();
+  }
+}
+
+}  // namespace waveattn

@@ -1,0 +1,212 @@
+// A warp group that computes attention for 64 rows of each job.
+#pragma once
+
+#include "attention/result.hpp"
+
+namespace waveattn {
+
+// Ping-pong: consumers start their products in turn, so that the tensor cores work for one while
+// the others do softmax. Each waits on a named barrier of its own, at which the one before arrives.
+struct Turns {
+  static constexpr int kThreads = lesser(kConsumers, 2) * kGroupThreads;
+  static_assert(kConsumers < kMaxHardwareBarriers);
+
+  int consumer;
+
+  WAVEATTN_FN void open() const {
+    if (consumer == kConsumers - 1) pass();
+  }
+
+  // Also a barrier among the consumer's own threads.
+  WAVEATTN_FN void wait() const { named_barrier<kThreads>(1 + consumer); }
+
+  WAVEATTN_FN void pass() const {
+    if (kConsumers > 1)
+      named_barrier_arrive<kThreads>(consumer == kConsumers - 1 ? 1 : 2 + consumer);
+  }
+
+  // Takes up the last pass, which would otherwise be left pending.
+  WAVEATTN_FN void close() const {
+    if (consumer == 0) wait();
+  }
+};
+
+// A consumer's end of a ring of tiles.
+template <class Tile, int kSlots, int kReaders>
+struct TileReader {
+  Tile* tiles;
+  RingBuffer<kSlots, kReaders> ring;
+  RingState<kSlots> state = ring.start();
+
+  WAVEATTN_FN TileReader(Tile* tiles, RingSignals<kSlots, kReaders>& signals)
+      : tiles(tiles), ring(signals.ring()) {
+    ring.arrive_empty_barriers(index_in_group());
+  }
+
+  WAVEATTN_FN Tile& current() const { return tiles[state.stage]; }
+
+  WAVEATTN_FN void wait(bool gathered) const { wait_at(state, gathered); }
+
+  WAVEATTN_FN void wait_for_next(bool gathered) const {
+    RingState<kSlots> next = state;
+    next.step();
+    wait_at(next, gathered);
+  }
+
+  WAVEATTN_FN void wait_at(RingState<kSlots> place, bool gathered) const {
+    ring.consumer_wait_for_full(place);
+    // Gathering makes ordinary writes, which wgmma would not be ordered after.
+    if (gathered) fence_async_proxy();
+  }
+
+  WAVEATTN_FN void release() {
+    ring.consumer_signal_empty(state.stage, index_in_group());
+    ring.consumer_advance(state);
+  }
+};
+
+class Consumer {
+ public:
+  WAVEATTN_FN Consumer(const Call& call, Shared& shared, int index)
+      : call_(call),
+        shared_(shared),
+        index_(index),
+        jobs_{shared},
+        turns_{index},
+        queries_(shared.queries[index], shared.query_signals[index]),
+        keys_(shared.keys, shared.key_signals),
+        values_(shared.values, shared.value_signals),
+        softmax_(modifies() ? 1 : call.args.scale) {}
+
+  // The tiles of all a block's jobs form one stream. Each turn multiplies one tile's weights by its
+  // values and forms the next tile's scores, so the tensor cores do not drain between jobs.
+  WAVEATTN_FN void run() {
+    if (!begin_job()) return;
+    clear_output();
+    turns_.open();
+    keys_.wait(gathers());
+    turns_.wait();
+    start_scores();
+    turns_.pass();
+    finish_scores(true);
+
+    int finished;
+    for (;;) {
+      weigh_tile();
+      if (!X_EARLY) values_.wait(gathers());
+      const bool job_ends = ++tile_ == end_tile_;
+      if (job_ends) {
+        finished = slot_;
+        clear_values_past_end();
+        if (!begin_job()) break;
+        if (X_EARLY) keys_.wait(gathers());
+      }
+      if (!X_EARLY) keys_.wait(gathers());
+
+      turns_.wait();
+      start_product_sum<kType>(output_, weights_, values_.current());
+      start_scores();
+      turns_.pass();
+
+      finish_product<1>(output_);
+      values_.release();
+      if (job_ends) end_job(finished);
+      finish_scores(job_ends);
+    }
+
+    turns_.wait();
+    start_product_sum<kType>(output_, weights_, values_.current());
+    turns_.pass();
+    finish_product<0>(output_);
+    end_job(finished);
+    turns_.close();
+  }
+
+ private:
+  WAVEATTN_FN bool modifies() const { return kGeneral && modifies_scores(call_.args); }
+  WAVEATTN_FN bool gathers() const { return !call_.uses_tma(); }
+  WAVEATTN_FN const Work& work() const { return shared_.work[slot_]; }
+
+  WAVEATTN_FN bool begin_job() {
+    slot_ = jobs_.next();
+    tile_ = warp_uniform(work().tiles.begin);
+    end_tile_ = warp_uniform(work().tiles.end);
+    if (end_tile_ == 0) return false;
+    unmasked_ = {warp_uniform(work().unmasked.begin), warp_uniform(work().unmasked.end)};
+    first_foreign_row_ = warp_uniform(work().first_foreign_row);
+    queries_.wait(gathers());
+    if constexpr (kQueriesInRegisters) query_registers_.load(queries_.current());
+    return true;
+  }
+
+  WAVEATTN_FN void start_scores() {
+    if constexpr (kQueriesInRegisters) {
+      start_product_transposed<kType>(scores_, query_registers_, keys_.current());
+    } else {
+      start_product_transposed<kType>(scores_, queries_.current(), keys_.current());
+    }
+  }
+
+  WAVEATTN_FN void finish_scores(bool first_of_job) {
+    // The next turn's tiles are checked here, where the time is hidden behind the product.
+    if (X_EARLY) {
+      values_.wait(gathers());
+      if (tile_ + 1 < end_tile_) keys_.wait_for_next(gathers());
+    }
+    finish_product<0>(scores_);
+    keys_.release();
+    if (kQueriesInRegisters ? first_of_job : tile_ + 1 == end_tile_) queries_.release();
+  }
+
+  WAVEATTN_FN void weigh_tile() {
+    if (modifies()) modify_scores(scores_, call_, work(), index_, tile_);
+    if (!unmasked_.covers({tile_ * kTileKeys, (tile_ + 1) * kTileKeys})) {
+      hide_outside_band(scores_, call_, work(), index_, tile_);
+    }
+    softmax_.absorb(scores_, weights_, output_);
+  }
+
+  // TMA brings in whatever follows a sequence's last value, and a weight of 0 would not hide a NaN.
+  // The first consumer clears it for all: no product reads the tile before that one's next turn.
+  WAVEATTN_FN void clear_values_past_end() {
+    if (index_ == 0 && first_foreign_row_ < kTileKeys) {
+      values_.current().clear_from(first_foreign_row_);
+      fence_async_proxy();
+    }
+    syncwarp();
+  }
+
+  WAVEATTN_FN void end_job(int slot) {
+    write_result(output_, softmax_, call_, shared_.work[slot], index_);
+    jobs_.release(slot);
+    softmax_.reset();
+    clear_output();
+  }
+
+  WAVEATTN_FN void clear_output() {
+    output_.for_each([](float& value, int, int) { value = 0; });
+  }
+
+  const Call& call_;
+  Shared& shared_;
+  const int index_;
+  WorkReader jobs_;
+  const Turns turns_;
+  TileReader<QueryTile, kQueryStages, 1> queries_;
+  TileReader<KeyTile, kStages, kConsumers> keys_;
+  TileReader<ValueTile, kStages, kConsumers> values_;
+
+  int slot_;
+  int tile_;
+  int end_tile_;
+  Range unmasked_;
+  int first_foreign_row_;
+
+  RegisterTile<kHeadDim> query_registers_;
+  Scores scores_;
+  Weights weights_;
+  Output output_;
+  Softmax softmax_;
+};
+
+}  // namespace waveattn

@@ -1,0 +1,144 @@
+// The two ways to fill a ring's slot with queries, keys or values.
+#pragma once
+
+#include "attention/shared.hpp"
+
+namespace waveattn {
+
+// Where a key or its value is stored.
+struct KeyPlace {
+  int batch_or_page;
+  int token;
+
+  // `key` is below the sequence's length.
+  WAVEATTN_FN static KeyPlace of(const Sequences& all, const Sequence& sequence, u32 key) {
+    if (!all.block_table.address) {
+      return {all.cu_seqlens_k.address ? 0 : sequence.batch,
+              sequence.keys.first + static_cast<int>(key)};
+    }
+    const u32 page_size = all.page_size;
+    return {safe_page(all, read_page(all, sequence.batch, key / page_size)),
+            static_cast<int>(key % page_size)};
+  }
+};
+
+// One warp loads with TMA. A box may run past its sequence's end: consumers mask those keys, clear
+// those values and drop those queries.
+struct TmaLoader {
+  const Call& call;
+
+  template <class Ring>
+  WAVEATTN_FN void load_queries(QueryTile& to, Ring ring, typename Ring::State& state,
+                                const Work& work, int consumer) const {
+    const Tiling& tiling = call.tiling;
+    const int token =
+        work.sequence.queries.first + work.first_query + consumer * tiling.group_tokens;
+    const int batch = call.args.sequences.cu_seqlens_q.address ? 0 : work.sequence.batch;
+    const auto origin = [&](int panel) {
+      return BoxOrigin{panel * kPanelColumns, work.first_head, token, batch};
+    };
+    if (lane_index() == 0) {
+      if (kQueryStages == 1 && !kQueriesInRegisters) {
+        // The slot comes free only just before it is needed again.
+        for (int panel = 0; panel < to.kPanels; ++panel) tma_prefetch(call.maps.q, origin(panel));
+      }
+      const int rows = tiling.group_tokens * tiling.packed_heads;
+      ring.producer_wait_for_empty(state, rows * (sizeof(to) / kGroupRows));
+      for (int panel = 0; panel < to.kPanels; ++panel) {
+        tma_load(to.panels[panel], call.maps.q, origin(panel), ring.full_handle(state));
+      }
+    }
+    syncwarp();
+    ring.template producer_signal_full<Transfer::kTma>(state);
+  }
+
+  // Each lane loads one box: the whole tile, or a part of it that lies within one page.
+  template <bool kValues, class Tile, class Ring>
+  WAVEATTN_FN void load_keys(Tile& to, Ring ring, typename Ring::State& state, const Work& work,
+                             int tile) const {
+    const int row = lane_index() * call.tiling.box_keys;
+    const int key = tile * kTileKeys + row;
+    // Batch -1 lies outside every tensor, so its box arrives as zeros.
+    KeyPlace place = {-1, 0};
+    if (row < kTileKeys && key < work.sequence.keys.count) {
+      place = KeyPlace::of(call.args.sequences, work.sequence, key);
+    }
+    if (lane_index() == 0) ring.producer_wait_for_empty(state, sizeof(to));
+    // No lane may write the slot before lane 0 has seen it empty.
+    syncwarp();
+    if (row < kTileKeys) {
+      for (int panel = 0; panel < to.kPanels; ++panel) {
+        const BoxOrigin origin = {panel * kPanelColumns, work.kv_head, place.token,
+                                  place.batch_or_page};
+        tma_load(to.panels[panel][row], kValues ? call.maps.v : call.maps.k, origin,
+                 ring.full_handle(state), CachePolicy(X_EVICT && call.tiling.reads_keys_once));
+      }
+    }
+    ring.template producer_signal_full<Transfer::kTma>(state);
+  }
+};
+
+// A whole warp group loads what TMA cannot address: any strides, alignment and page size.
+struct GatherLoader {
+  const Call& call;
+
+  template <class Ring>
+  WAVEATTN_FN void load_queries(QueryTile& to, Ring ring, typename Ring::State& state,
+                                const Work& work, int consumer) const {
+    const Rows& q = call.args.q;
+    gather(to, ring, state, q.element, call.args.head_dim, [&](int index) {
+      const Row row(call.tiling, work, consumer, index);
+      const int token = work.sequence.queries.first + row.query;
+      return row.exists ? row_address(q, work.sequence.batch, token, row.head) : 0;
+    });
+  }
+
+  template <bool kValues, class Tile, class Ring>
+  WAVEATTN_FN void load_keys(Tile& to, Ring ring, typename Ring::State& state, const Work& work,
+                             int tile) const {
+    const Rows& rows = kValues ? call.args.v : call.args.k;
+    const int width = kValues ? call.args.head_dim_v : call.args.head_dim;
+    gather(to, ring, state, rows.element, width, [&](int row) -> u64 {
+      const int key = tile * kTileKeys + row;
+      if (key >= work.sequence.keys.count) return 0;
+      const KeyPlace place = KeyPlace::of(call.args.sequences, work.sequence, key);
+      return row_address(rows, place.batch_or_page, place.token, work.kv_head);
+    });
+  }
+
+ private:
+  // Rows whose address is 0, and columns from `width` on, become zeros.
+  template <int kRows, int kColumns, class Ring, class AddressOf>
+  WAVEATTN_FN static void gather(SharedTile<kRows, kColumns>& to, Ring ring,
+                                 typename Ring::State& state, i64 stride, int width,
+                                 AddressOf address_of) {
+    ring.producer_wait_for_empty(state);
+#pragma unroll 1
+    for (int row = index_in_group() / kPanelChunks; row < kRows;
+         row += kGroupThreads / kPanelChunks) {
+      const u64 address = address_of(row);
+#pragma unroll 1
+      for (int chunk = index_in_group() % kPanelChunks; chunk < kColumns / kChunkColumns;
+           chunk += kPanelChunks) {
+        const int column = chunk * kChunkColumns;
+        copy_chunk(to.chunk(row, chunk), address + byte_offset(column, stride), stride,
+                   address ? width - column : 0);
+      }
+    }
+    ring.template producer_signal_full<Transfer::kCpAsync>(state);
+  }
+
+  WAVEATTN_FN static void copy_chunk(Chunk& to, u64 from, i64 stride, int elements) {
+    if (elements >= kChunkColumns && stride == sizeof(u16) && from % sizeof(Chunk) == 0) {
+      cp_async_16(&to, from);
+      return;
+    }
+    const auto element = [&](int i) -> u32 {
+      return i < elements ? load_global<u16>(from + i * stride) : 0;
+    };
+    const auto pair = [&](int i) { return element(i) | element(i + 1) << 16; };
+    to = {pair(0), pair(2), pair(4), pair(6)};
+  }
+};
+
+}  // namespace waveattn

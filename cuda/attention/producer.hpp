@@ -1,0 +1,70 @@
+// The warp group that fetches jobs and fills the rings.
+#pragma once
+
+#include "attention/loaders.hpp"
+#include "attention/scheduler.hpp"
+
+namespace waveattn {
+
+enum Duty { kLoadKeys = 1, kLoadValues = 2, kLoadQueries = 4 };
+
+// With TMA each duty has a warp of its own, so that one full ring holds up no other.
+constexpr int kTmaWarps = 3;
+
+template <int kDuties, class Loader>
+WAVEATTN_FN void load_jobs(const Call& call, Shared& shared) {
+  const Loader loader{call};
+  Scheduler scheduler;
+  WorkReader reader{shared};
+  auto query_state = shared.query_signals[0].ring().start();
+  auto key_state = shared.key_signals.ring().start();
+  auto value_state = shared.value_signals.ring().start();
+  for (;;) {
+    // Taking a job only when the last one's keys are under way keeps the blocks balanced.
+    if (kDuties & kLoadKeys && index_in_group() == 0) scheduler.publish_next(call, shared);
+    syncwarp();
+    const int slot = reader.next();
+    const Work& work = shared.work[slot];
+    if (!work.exists()) return;
+
+    if constexpr (kDuties & kLoadQueries) {
+#pragma unroll 1
+      for (int consumer = 0; consumer < kConsumers; ++consumer) {
+        auto state = query_state;
+        loader.load_queries(shared.queries[consumer][state.stage],
+                            shared.query_signals[consumer].ring(), state, work, consumer);
+      }
+      query_state.step();
+    }
+#pragma unroll 1
+    for (int tile = work.tiles.begin; tile < work.tiles.end; ++tile) {
+      if constexpr (kDuties & kLoadKeys) {
+        loader.template load_keys<false>(shared.keys[key_state.stage], shared.key_signals.ring(),
+                                         key_state, work, tile);
+      }
+      if constexpr (kDuties & kLoadValues) {
+        loader.template load_keys<true>(shared.values[value_state.stage],
+                                        shared.value_signals.ring(), value_state, work, tile);
+      }
+    }
+    reader.release(slot);
+  }
+}
+
+WAVEATTN_FN void produce(const Call& call, Shared& shared) {
+  if (!call.uses_tma()) {
+    load_jobs<kLoadQueries | kLoadKeys | kLoadValues, GatherLoader>(call, shared);
+    cp_async_wait_all();
+    return;
+  }
+  const int warp = warp_index();
+  if (warp == 0) {
+    load_jobs<kLoadKeys, TmaLoader>(call, shared);
+  } else if (warp == 1) {
+    load_jobs<kLoadValues, TmaLoader>(call, shared);
+  } else if (warp == 2) {
+    load_jobs<kLoadQueries, TmaLoader>(call, shared);
+  }
+}
+
+}  // namespace waveattn

@@ -1,0 +1,112 @@
+// Writes a finished job's rows: the output itself, or one split's part of it.
+#pragma once
+
+#include "attention/scores.hpp"
+#include "attention/softmax.hpp"
+#include "common/merge.hpp"
+
+namespace waveattn {
+
+// `width` is 0 for a row that does not exist, as the whole warp must come here.
+WAVEATTN_FN void store_aligned_row(Output& output, int half, float factor, u64 address, int width) {
+  // Neighbouring lanes trade pairs, so that each stores 4 columns and a quad a whole sector.
+  const bool odd = lane_index() % 2;
+  const int column = odd * 8 + lane_index() / 2 % 2 * 4;
+  const auto pair = [&](int i) {
+    return pack_halves(output.at(half, i) * factor, output.at(half, i + 1) * factor, kType);
+  };
+#pragma unroll
+  for (int i = 0; i < Output::kPerRow; i += 4) {
+    const u32 left = pair(i), right = pair(i + 2);
+    const u32 received = from_lane_xor(odd ? left : right, 1);
+    const uint2 four = {odd ? received : left, odd ? right : received};
+    const int step = Output::column_step(i);
+    if (step < width - column) store_global(address + (column + step) * sizeof(u16), four);
+  }
+}
+
+WAVEATTN_FN void store_strided_row(Output& output, int half, float factor, u64 address, i64 stride,
+                                   int width) {
+#pragma unroll
+  for (int i = 0; i < Output::kPerRow; ++i) {
+    const int column = Output::first_column() + Output::column_step(i);
+    const u16 value = narrow_to_half(output.at(half, i) * factor, kType);
+    if (column < width) store_global(address + byte_offset(column, stride), value);
+  }
+}
+
+// The workspace pads its rows, so a pair may run past an odd `width`.
+WAVEATTN_FN void store_split_row(Output& output, int half, float factor, u64 address, int width) {
+  const int column = Output::first_column();
+#pragma unroll
+  for (int i = 0; i < Output::kPerRow; i += 2) {
+    const float2 pair = {output.at(half, i) * factor, output.at(half, i + 1) * factor};
+    const int step = Output::column_step(i);
+    if (step < width - column) store_global(address + (column + step) * sizeof(float), pair);
+  }
+}
+
+// Calls `visit` for the upper row and then the lower. Without a branch in it, the two interleave.
+template <class Visit>
+WAVEATTN_FN void for_both_rows(Visit visit) {
+  visit(0);
+  visit(1);
+}
+
+WAVEATTN_FN void write_result(Output& output, const Softmax& softmax, const Call& call,
+                              const Work& work, int consumer) {
+  const AttentionArgs& args = call.args;
+  const RowPair rows(call, work, consumer);
+  const int batch = work.sequence.batch, first_token = work.sequence.queries.first;
+  const int split = work.split;
+  const auto width = [&](int half) { return rows[half].exists ? args.head_dim_v : 0; };
+  const auto leads = [&](int half) { return rows[half].exists && Output::first_column() == 0; };
+  const auto address = [&](const Rows& tensor, int half) {
+    return row_address(tensor, batch, first_token + rows[half].query, rows[half].head);
+  };
+
+  Denominator totals[2] = {softmax.denominator(0), softmax.denominator(1)};
+  float factors[2];
+  for_both_rows([&](int half) {
+    const float inverse = fast_reciprocal(totals[half].weight) * Softmax::kOutputUnit;
+    factors[half] = totals[half].weight == 0 ? 0 : inverse;
+  });
+  if (args.sinks.address && split == 0) {
+    for_both_rows([&](int half) {
+      const float sink = load_float(entry_address(args.sinks, rows[half].head), args.sinks_dtype);
+      const Denominator own = totals[half];
+      totals[half] = own.plus(Denominator::of_logit(sink));
+      factors[half] = totals[half].normaliser_for(own) * Softmax::kOutputUnit;
+    });
+  }
+
+  if (args.grid.splits > 1) {
+    const SplitWorkspace workspace(args);
+    for_both_rows([&](int half) {
+      const u64 row =
+          workspace.row_number(args, batch, first_token + rows[half].query, rows[half].head);
+      store_split_row(output, half, factors[half], workspace.output_address(row, split),
+                      width(half));
+      const float2 denominator = {totals[half].top, totals[half].weight};
+      if (leads(half)) store_global(workspace.denominator_address(row, split), denominator);
+    });
+    return;
+  }
+  if (!kGeneral || args.grid.wide_out) {
+    for_both_rows([&](int half) {
+      store_aligned_row(output, half, factors[half], address(args.out, half), width(half));
+    });
+  } else {
+    for_both_rows([&](int half) {
+      store_strided_row(output, half, factors[half], address(args.out, half), args.out.element,
+                        width(half));
+    });
+  }
+  if (args.lse.address) {
+    for_both_rows([&](int half) {
+      if (leads(half)) store_global(address(args.lse, half), totals[half].log());
+    });
+  }
+}
+
+}  // namespace waveattn

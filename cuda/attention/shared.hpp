@@ -1,0 +1,119 @@
+// What the roles of the attention kernel share: its shape, its arguments and its shared memory.
+#pragma once
+
+#include "common/band.hpp"
+#include "hopper/copy.hpp"
+#include "hopper/ring.hpp"
+#include "hopper/wgmma.hpp"
+
+#ifndef X_EVICT
+#define X_EVICT 1
+#endif
+#ifndef X_EARLY
+#define X_EARLY 1
+#endif
+namespace waveattn {
+
+// The build defines these from one row of its variant table.
+constexpr int kType = WAVEATTN_TYPE;
+constexpr int kHeadDim = WAVEATTN_HEAD_DIM;
+constexpr int kHeadDimV = WAVEATTN_HEAD_DIM_V;
+// Warp groups that compute, each on 64 rows.
+constexpr int kConsumers = WAVEATTN_CONSUMERS;
+constexpr int kTileKeys = WAVEATTN_TILE_KEYS;
+// Slots in the ring of keys, and in that of values.
+constexpr int kStages = WAVEATTN_STAGES;
+constexpr bool kQueriesInRegisters = WAVEATTN_QUERIES_IN_REGISTERS;
+constexpr int kQueryStages = WAVEATTN_QUERY_STAGES;
+// Whether it takes any strides and page size, and can modify scores.
+constexpr bool kGeneral = WAVEATTN_GENERAL;
+
+constexpr int kBlockThreads = (1 + kConsumers) * kGroupThreads;
+constexpr int kWorkStages = 4;
+
+// Their axes are element, head, token and then batch or page.
+struct TensorMaps {
+  TensorMap q, k, v;
+};
+
+struct Call {
+  const TensorMaps& maps;
+  const AttentionArgs& args;
+  const Tiling& tiling;
+
+  WAVEATTN_FN bool uses_tma() const { return !kGeneral || tiling.box_keys > 0; }
+};
+
+// One block's job: a tile of rows against a run of key tiles. A consumer's 64 rows are
+// `tiling.group_tokens` tokens, each with `tiling.packed_heads` heads that share keys and values.
+struct Work {
+  Sequence sequence;
+  int first_query;
+  int first_head;
+  int kv_head;
+  int split;
+  // Empty only in the job that says that there are no more.
+  Range tiles;
+  // The keys that all its rows see.
+  Range unmasked;
+  // The last tile's rows from this one on may hold values that are not the sequence's.
+  int first_foreign_row;
+
+  WAVEATTN_FN bool exists() const { return tiles.end > 0; }
+};
+
+// One of a consumer's rows.
+struct Row {
+  int query;
+  int head;
+  bool exists;
+
+  WAVEATTN_FN Row(const Tiling& tiling, const Work& work, int consumer, int row) {
+    const int token = row * tiling.packed_heads_reciprocal >> 16;
+    query = work.first_query + consumer * tiling.group_tokens + token;
+    head = work.first_head + row - token * tiling.packed_heads;
+    exists = token < tiling.group_tokens && query < work.sequence.queries.count;
+  }
+};
+
+using QueryTile = SharedTile<kGroupRows, kHeadDim>;
+using KeyTile = SharedTile<kTileKeys, kHeadDim>;
+using ValueTile = SharedTile<kTileKeys, kHeadDimV>;
+
+using Scores = Accumulator<kTileKeys>;
+using Weights = RegisterTile<kTileKeys>;
+using Output = Accumulator<kHeadDimV>;
+
+using WorkRing = NvidiaMbarBackend<kWorkStages>;
+
+struct Shared {
+  QueryTile queries[kConsumers][kQueryStages];
+  KeyTile keys[kStages];
+  ValueTile values[kStages];
+  Work work[kWorkStages];
+  RingSignals<kQueryStages, 1> query_signals[kConsumers];
+  RingSignals<kStages, kConsumers> key_signals;
+  RingSignals<kStages, kConsumers> value_signals;
+  Mbarrier work_signals[2 * kWorkStages];
+
+  WAVEATTN_FN WorkRing work_ring() { return WorkRing(work_signals); }
+};
+static_assert(sizeof(Shared) == WAVEATTN_SHARED_BYTES);
+
+// Takes a block's jobs in order. Every thread that has one releases each job.
+struct WorkReader {
+  Shared& shared;
+  RingState<kWorkStages> state = RingState<kWorkStages>::consumer();
+
+  // Returns the job's slot.
+  WAVEATTN_FN int next() {
+    const int slot = state.stage;
+    shared.work_ring().wait_full(slot, state.phase);
+    state.step();
+    return slot;
+  }
+
+  WAVEATTN_FN void release(int slot) const { shared.work_ring().arrive_empty(slot); }
+};
+
+}  // namespace waveattn

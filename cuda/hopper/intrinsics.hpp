@@ -1,0 +1,115 @@
+// Arithmetic, memory access and thread identity on NVIDIA GPUs, and what common/ asks of a target.
+#pragma once
+
+#include "common/portable.hpp"
+#include "generated/args.hpp"
+
+namespace waveattn {
+
+constexpr int kWarpThreads = 32;
+constexpr int kGroupThreads = 128;
+constexpr u32 kAllLanes = 0xffffffff;
+
+WAVEATTN_FN float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+WAVEATTN_FN float fast_log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+WAVEATTN_FN float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+WAVEATTN_FN float float_max(float a, float b) { return fmaxf(a, b); }
+WAVEATTN_FN float float_abs(float x) { return fabsf(x); }
+
+WAVEATTN_FN float widen_half(u16 bits, int dtype) {
+  if (dtype == kTypeBf16) return __uint_as_float(static_cast<u32>(bits) << 16);
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+  return wide;
+}
+
+// Rounds both to nearest even, and puts `low` in the low half.
+WAVEATTN_FN u32 pack_halves(float low, float high, int dtype) {
+  u32 pair;
+  if (dtype == kTypeBf16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+WAVEATTN_FN u16 narrow_to_half(float x, int dtype) {
+  return static_cast<u16>(pack_halves(x, 0, dtype));
+}
+
+// `__cvta_global_to_generic` would say the same, but nvcc 13.0 never finishes compiling it.
+template <class T>
+WAVEATTN_FN T* global_pointer(u64 address) {
+  T* pointer = reinterpret_cast<T*>(address);
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+template <class T>
+WAVEATTN_FN T load_global(u64 address) {
+  return *global_pointer<const T>(address);
+}
+
+template <class T>
+WAVEATTN_FN void store_global(u64 address, T value) {
+  *global_pointer<T>(address) = value;
+}
+
+WAVEATTN_FN int load_uniform(u64 address) { return __ldg(global_pointer<const int>(address)); }
+
+WAVEATTN_FN u32 shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// Lane 0's value. It also tells the compiler that the value may live in a uniform register.
+WAVEATTN_FN int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+WAVEATTN_FN bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+
+WAVEATTN_FN float from_lane(float value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
+
+template <class T>
+WAVEATTN_FN T from_lane_xor(T value, int mask) {
+  return __shfl_xor_sync(kAllLanes, value, mask);
+}
+
+WAVEATTN_FN int lane_index() { return threadIdx.x % kWarpThreads; }
+WAVEATTN_FN int index_in_group() { return threadIdx.x % kGroupThreads; }
+WAVEATTN_FN int warp_index() { return warp_uniform(threadIdx.x / kWarpThreads); }
+WAVEATTN_FN int group_index() { return warp_uniform(threadIdx.x / kGroupThreads); }
+
+WAVEATTN_FN int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// A whole warp group hands registers back to its block, or waits to take more from it.
+template <int kRegisters>
+WAVEATTN_FN void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+WAVEATTN_FN void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Lets the stream's next kernel start early, if it was launched as a dependent. That kernel must
+// `wait_for_prior_kernel` before it touches memory.
+WAVEATTN_FN void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+WAVEATTN_FN void wait_for_prior_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+}  // namespace waveattn

@@ -1,0 +1,230 @@
+//! The CUDA driver, and a device's primary context.
+
+use std::ffi::{CStr, c_char};
+use std::ptr;
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
+
+use super::kernels::{COMPILER, COMPILER_MAJOR, KERNEL_BUILD};
+use crate::{DeviceId, DeviceInfo, Error, Result};
+
+const LIBRARY: &str = if cfg!(windows) {
+    "nvcuda.dll"
+} else {
+    "libcuda.so.1"
+};
+
+/// In the driver's notation, 12.8: the first with every function that this back end calls.
+const OLDEST_DRIVER: i32 = 12080;
+
+/// Calls a driver function with `$context` current, and turns its status into an error.
+macro_rules! cuda {
+    ($context:expr, $function:ident($($argument:expr),* $(,)?)) => {
+        $context.call(stringify!($function), || cudarc::driver::sys::$function($($argument),*))
+    };
+}
+pub(super) use cuda;
+
+/// The driver's version, or why it cannot be used. cudarc panics on a library or function that is
+/// absent, so nothing may call it before this has succeeded.
+fn driver_version() -> &'static Result<i32, String> {
+    static VERSION: OnceLock<Result<i32, String>> = OnceLock::new();
+    VERSION.get_or_init(|| {
+        // SAFETY: the driver's initialisers are sound to run on any thread.
+        let _library = unsafe { libloading::Library::new(LIBRARY) }
+            .map_err(|_| format!("{LIBRARY} cannot be loaded; install NVIDIA's driver"))?;
+        let mut version = 0;
+        // SAFETY: every driver has this function, and the pointer is to a local.
+        let status = unsafe { sys::cuDriverGetVersion(&mut version) };
+        let needed = OLDEST_DRIVER.max(COMPILER_MAJOR * 1000);
+        if status == CUresult::CUDA_SUCCESS && version < needed {
+            let (has, needed) = (release(version), release(needed));
+            return Err(format!(
+                "the driver supports CUDA {has}, but kernels from {COMPILER} need {needed}; update it"
+            ));
+        }
+        // SAFETY: it takes no pointer.
+        match unsafe { sys::cuInit(0) } {
+            CUresult::CUDA_SUCCESS => Ok(version),
+            status => Err(format!("cuInit failed: {}", describe(status))),
+        }
+    })
+}
+
+fn release(version: i32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
+}
+
+fn describe(status: CUresult) -> String {
+    let mut text = ptr::null();
+    // SAFETY: the driver gives a static string, or leaves the pointer null.
+    unsafe {
+        let _ = sys::cuGetErrorString(status, &mut text);
+        if text.is_null() {
+            "unknown error".into()
+        } else {
+            CStr::from_ptr(text).to_string_lossy().into()
+        }
+    }
+}
+
+fn check(device: DeviceId, call: &'static str, status: CUresult) -> Result<()> {
+    match status {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        _ => Err(Error::Runtime {
+            device,
+            call,
+            status: status as i32,
+            message: describe(status),
+        }),
+    }
+}
+
+pub fn device_count(asked: DeviceId) -> Result<u32> {
+    driver_version()
+        .clone()
+        .map_err(|reason| Error::Unavailable {
+            device: asked,
+            reason,
+        })?;
+    let mut count = 0;
+    // SAFETY: the pointer is to a local.
+    check(asked, "cuDeviceGetCount", unsafe {
+        sys::cuDeviceGetCount(&mut count)
+    })?;
+    Ok(count as u32)
+}
+
+/// A Hopper GPU's primary context: the one that the CUDA runtime, and so most engines, use.
+pub struct Context {
+    pub info: DeviceInfo,
+    device: sys::CUdevice,
+    raw: sys::CUcontext,
+    /// The first failure in a destructor, kept for the next wait to report.
+    deferred: Mutex<Option<Error>>,
+}
+
+// SAFETY: a context may be current on any number of threads, and the driver locks what it must.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    pub fn new(ordinal: u32) -> Result<Context> {
+        let id = DeviceId::Cuda(ordinal);
+        let count = device_count(id)?;
+        if ordinal >= count {
+            let reason = format!("the CUDA driver sees {count} GPUs, numbered from 0");
+            return Err(Error::Unavailable { device: id, reason });
+        }
+        let (mut device, mut raw) = (0, ptr::null_mut());
+        // SAFETY: the pointer is to a local.
+        check(id, "cuDeviceGet", unsafe {
+            sys::cuDeviceGet(&mut device, ordinal as i32)
+        })?;
+        let info = describe_device(id, device)?;
+        if info.target != "sm_90" {
+            let advice = "the `cuda` back end is for Hopper (sm_90) only, such as the H100".into();
+            return Err(Error::NotBuiltFor {
+                device: id,
+                target: info.target,
+                advice,
+            });
+        }
+        // SAFETY: the pointer is to a local.
+        check(id, "cuDevicePrimaryCtxRetain", unsafe {
+            sys::cuDevicePrimaryCtxRetain(&mut raw, device)
+        })?;
+        Ok(Context {
+            info,
+            device,
+            raw,
+            deferred: Mutex::default(),
+        })
+    }
+
+    /// Runs `function` with this context current, and then gives the thread its own back.
+    pub fn call(&self, name: &'static str, function: impl FnOnce() -> CUresult) -> Result<()> {
+        // SAFETY: the context is retained for as long as `self` lives.
+        check(self.info.id, "cuCtxPushCurrent", unsafe {
+            sys::cuCtxPushCurrent_v2(self.raw)
+        })?;
+        let status = function();
+        // SAFETY: it pops what was just pushed, into a temporary.
+        let popped = unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        check(self.info.id, name, status).and(check(self.info.id, "cuCtxPopCurrent", popped))
+    }
+
+    /// Waits for all the device's work, before something that it may use is destroyed.
+    pub fn drain(&self) {
+        // SAFETY: it takes no argument.
+        self.defer(unsafe { cuda!(self, cuCtxSynchronize()) });
+    }
+
+    pub fn defer(&self, result: Result<()>) {
+        if let Err(error) = result {
+            self.deferred
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .get_or_insert(error);
+        }
+    }
+
+    pub fn take_deferred(&self) -> Result<()> {
+        self.deferred
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .take()
+            .map_or(Ok(()), Err)
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: it matches the retain in `new`. Nobody is left to hear of a failure.
+        let _ = unsafe { sys::cuDevicePrimaryCtxRelease_v2(self.device) };
+    }
+}
+
+fn describe_device(id: DeviceId, device: sys::CUdevice) -> Result<DeviceInfo> {
+    use CUdevice_attribute::*;
+    let attribute = |which| {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local.
+        let status = unsafe { sys::cuDeviceGetAttribute(&mut value, which, device) };
+        check(id, "cuDeviceGetAttribute", status).map(|()| value as u32)
+    };
+    let (mut name, mut memory_bytes) = ([0_u8; 256], 0);
+    // SAFETY: the pointers are to locals, and the length leaves the name's last byte zero.
+    unsafe {
+        let status = sys::cuDeviceGetName(name.as_mut_ptr().cast::<c_char>(), 255, device);
+        check(id, "cuDeviceGetName", status)?;
+        check(
+            id,
+            "cuDeviceTotalMem",
+            sys::cuDeviceTotalMem_v2(&mut memory_bytes, device),
+        )?;
+    }
+    Ok(DeviceInfo {
+        id,
+        name: CStr::from_bytes_until_nul(&name)
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into(),
+        target: format!(
+            "sm_{}{}",
+            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?
+        ),
+        compute_units: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        clock_mhz: attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)
+            .ok()
+            .map(|khz| khz / 1000),
+        memory_bytes: memory_bytes as u64,
+        cache_bytes: Some(attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?.into()),
+        driver: format!("CUDA {}", release(driver_version().clone().unwrap_or(0))),
+        compiler: COMPILER.into(),
+        kernel_build: KERNEL_BUILD.into(),
+    })
+}

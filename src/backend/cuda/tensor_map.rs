@@ -1,0 +1,106 @@
+//! Describes tensors to TMA, the GPU's copy engine.
+
+use std::ptr;
+
+use cudarc::driver::sys;
+
+use super::driver::{Context, cuda};
+use super::variants::PANEL_COLUMNS;
+use crate::Result;
+use crate::args::{AttentionArgs, Rows};
+
+const ELEMENT_BYTES: i64 = 2;
+const ALIGNMENT: i64 = 16;
+const STRIDE_LIMIT: i64 = 1 << 40;
+
+/// A `CUtensorMap`, whose alignment differs between releases of the bindings.
+#[derive(Clone, Copy, Default)]
+#[repr(C, align(128))]
+pub struct TensorMap([u64; 16]);
+
+/// A tensor of 16-bit elements.
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    pub rows: Rows,
+    /// Elements, heads, tokens, and sequences or pages.
+    pub extents: [i32; 4],
+}
+
+impl Source {
+    /// Q, K and V. The addresses of the tables need not be bound yet, hence the two flags.
+    pub fn all(args: &AttentionArgs, packed_q: bool, packed_k: bool) -> [Source; 3] {
+        let all = &args.sequences;
+        let sequences = |packed| if packed { 1 } else { all.batch };
+        let (tokens, outer) = match all.page_size {
+            0 => (all.len_k, sequences(packed_k)),
+            size => (size, all.pages),
+        };
+        [
+            (
+                args.q,
+                [args.head_dim, args.heads_q, all.len_q, sequences(packed_q)],
+            ),
+            (args.k, [args.head_dim, args.heads_kv, tokens, outer]),
+            (args.v, [args.head_dim_v, args.heads_kv, tokens, outer]),
+        ]
+        .map(|(rows, extents)| Source { rows, extents })
+    }
+
+    /// An axis with one index has no stride of its own, and the driver wants a valid one.
+    fn strides(&self) -> [i64; 3] {
+        let strides = [self.rows.head, self.rows.token, self.rows.batch];
+        std::array::from_fn(|axis| {
+            if self.extents[axis + 1] == 1 {
+                ALIGNMENT
+            } else {
+                strides[axis]
+            }
+        })
+    }
+
+    pub fn suits_tma(&self) -> bool {
+        let is_valid =
+            |&stride: &i64| (1..STRIDE_LIMIT).contains(&stride) && stride % ALIGNMENT == 0;
+        self.rows.element == ELEMENT_BYTES
+            && self.rows.address.is_multiple_of(ALIGNMENT as u64)
+            && self.extents.iter().all(|&extent| extent > 0)
+            && self.strides().iter().all(is_valid)
+    }
+
+    /// A map whose box is one swizzled panel of `heads` by `tokens` rows. It calls no GPU.
+    pub fn encode(&self, context: &Context, heads: u32, tokens: u32) -> Result<TensorMap> {
+        let mut map = TensorMap::default();
+        let extents = self.extents.map(|extent| extent as u64);
+        let strides = self.strides().map(|stride| stride as u64);
+        let (box_extents, steps) = ([PANEL_COLUMNS, heads, tokens, 1], [1; 4]);
+        // SAFETY: the map is large and aligned enough, and each array has the length that rank 4 needs.
+        unsafe {
+            cuda!(
+                context,
+                cuTensorMapEncodeTiled(
+                    ptr::from_mut(&mut map).cast(),
+                    sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                    4,
+                    ptr::with_exposed_provenance_mut(self.rows.address as usize),
+                    extents.as_ptr(),
+                    strides.as_ptr(),
+                    box_extents.as_ptr(),
+                    steps.as_ptr(),
+                    sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                    sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+                )
+            )
+        }?;
+        Ok(map)
+    }
+}
+
+/// Whether every row of `out` is whole 16-byte pieces.
+pub fn out_is_wide(args: &AttentionArgs) -> bool {
+    let out = &args.out;
+    let width = i64::from(args.head_dim_v) * ELEMENT_BYTES;
+    let offsets = [out.address as i64, out.batch, out.token, out.head, width];
+    out.element == ELEMENT_BYTES && offsets.iter().all(|offset| offset % ALIGNMENT == 0)
+}

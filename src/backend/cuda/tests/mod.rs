@@ -1,0 +1,90 @@
+//! What needs no GPU: the choice of kernel and geometry, and the report of an absent device.
+
+mod on_gpu;
+
+use super::kernels::BUILT;
+use super::select::{Choice, eligible};
+use crate::problem::Problem;
+use crate::{DType, Device, DeviceId, DeviceInfo, Error, Inputs, Layout, Options, Result};
+
+fn choose(inputs: &Inputs<Layout>, options: &Options) -> Result<Choice> {
+    let h100 = DeviceInfo {
+        id: DeviceId::Cuda(0),
+        compute_units: 132,
+        cache_bytes: Some(50 << 20),
+        ..Device::cpu().info().clone()
+    };
+    Ok(eligible(&Problem::new(inputs, options)?, BUILT, &h100)?[0])
+}
+
+fn dense(q: [usize; 4], kv: [usize; 4]) -> Inputs<Layout> {
+    let layout = |shape: [usize; 4]| Layout::contiguous(DType::Bf16, &shape).unwrap();
+    Inputs::from_layouts(layout(q), layout(kv), layout(kv))
+}
+
+fn paged(page_size: usize) -> Inputs<Layout> {
+    let indices = |shape: &[usize]| Layout::contiguous(DType::I32, shape).unwrap();
+    dense([4, 1, 32, 128], [1000, page_size, 8, 128])
+        .kv_lens(indices(&[4]))
+        .block_table(indices(&[4, 250]))
+}
+
+#[test]
+fn decode_packs_heads_and_fills_the_chip() {
+    let Choice { built, geometry } =
+        choose(&dense([1, 1, 32, 128], [1, 32768, 8, 128]), &Options::new()).unwrap();
+    assert!(built.name.starts_with("decode-bf16-d128"));
+    assert_eq!(
+        (
+            geometry.tiling.packed_heads,
+            geometry.grid.splits,
+            geometry.blocks
+        ),
+        (4, 16, 128)
+    );
+}
+
+#[test]
+fn only_unequal_jobs_need_a_workspace() {
+    let inputs = dense([4, 4096, 16, 128], [4, 4096, 16, 128]);
+    let bytes = |options| choose(&inputs, &options).unwrap().geometry.workspace_bytes;
+    assert_eq!(
+        (bytes(Options::new()), bytes(Options::new().causal(true))),
+        (0, 4)
+    );
+}
+
+#[test]
+fn pages_go_through_tma_when_a_box_fits_them() {
+    for (page_size, kind, box_keys) in [
+        (16, "decode", 16),
+        (24, "decode", 8),
+        (256, "decode", 64),
+        (5, "general", 0),
+    ] {
+        let Choice { built, geometry } = choose(&paged(page_size), &Options::new()).unwrap();
+        assert!(built.name.starts_with(kind), "{}", built.name);
+        assert_eq!(geometry.tiling.box_keys, box_keys);
+    }
+}
+
+#[test]
+fn what_no_kernel_takes_is_unsupported() {
+    let error = choose(&dense([1, 1, 1, 1024], [1, 1, 1, 1024]), &Options::new())
+        .err()
+        .unwrap();
+    assert!(
+        matches!(error, Error::Unsupported { .. }) && error.to_string().contains("1024"),
+        "{error}"
+    );
+}
+
+#[test]
+fn an_absent_gpu_is_a_typed_error() {
+    let error = Device::open(DeviceId::Cuda(4096)).unwrap_err();
+    assert!(matches!(error, Error::Unavailable { .. }), "{error}");
+    assert!(
+        error.to_string().starts_with("cuda:4096 is not available"),
+        "{error}"
+    );
+}

@@ -1,0 +1,84 @@
+//! A planned launch, captured in a CUDA graph and replayed on new inputs.
+
+use std::ptr;
+
+use cudarc::driver::sys;
+use half::bf16;
+use ndarray::Array4;
+
+use crate::accuracy::{self, Rule};
+use crate::backend::cuda::driver::{Context, cuda};
+use crate::{DType, Device, DeviceId, Inputs, Layout, Options, Outputs, reference};
+
+fn replay(q_shape: [usize; 4], kv_shape: [usize; 4], kernel: &str) {
+    let device = Device::open(DeviceId::Cuda(0)).unwrap();
+    let (context, stream) = (Context::new(0).unwrap(), device.stream().unwrap());
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut random =
+        |shape| Array4::from_shape_simple_fn(shape, || bf16::from_f32(4.0 * rng.f32() - 2.0));
+    let (k, v) = (random(kv_shape), random(kv_shape));
+    let (k_device, v_device) = (stream.upload(&k).unwrap(), stream.upload(&v).unwrap());
+    let q_layout = Layout::contiguous(DType::Bf16, &q_shape).unwrap();
+    let mut q_device = device
+        .allocate(2 * q_shape.iter().product::<usize>())
+        .unwrap();
+    let options = Options::new().causal(true);
+
+    let inputs = Inputs::new(q_device.view(0, q_layout).unwrap(), &k_device, &v_device);
+    let plan = device.plan(&inputs, &options).unwrap();
+    assert!(
+        plan.workspace_bytes() > 0,
+        "the graph should hold more than one node"
+    );
+    let mut out = device.array(DType::Bf16, &plan.out_shape()).unwrap();
+    let mut workspace = device
+        .array(DType::F32, &[plan.workspace_bytes() / 4])
+        .unwrap();
+    let outputs = Outputs::new(out.view_mut().unwrap()).workspace(workspace.view_mut().unwrap());
+
+    let (raw, mut graph, mut executable) =
+        (stream.as_raw().cast(), ptr::null_mut(), ptr::null_mut());
+    // In this mode an allocation or a wait on this thread makes the capture fail.
+    let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    // SAFETY: the stream is live, and the pointers are to locals.
+    unsafe {
+        cuda!(context, cuStreamBeginCapture_v2(raw, mode)).unwrap();
+        let ran = plan.launch(&stream, &inputs, outputs).unwrap();
+        cuda!(context, cuStreamEndCapture(raw, &mut graph)).unwrap();
+        cuda!(
+            context,
+            cuGraphInstantiateWithFlags(&mut executable, graph, 0)
+        )
+        .unwrap();
+        assert!(ran.starts_with(kernel), "{ran}");
+    }
+    for _ in 0..3 {
+        let q = random(q_shape);
+        q_device
+            .write(&stream, 0, bytemuck::cast_slice(q.as_slice().unwrap()))
+            .unwrap();
+        // SAFETY: every buffer that the graph names is live until the download has waited for it.
+        unsafe { cuda!(context, cuGraphLaunch(executable, raw)) }.unwrap();
+        let result = out.download::<bf16>(&stream).unwrap();
+        let expected = reference::attention(&Inputs::new(&q, &k, &v), &options).unwrap();
+        let report = accuracy::check(&expected, &result, None, Rule::Standard).unwrap();
+        assert!(report.passed(), "{report}");
+    }
+    // SAFETY: nothing uses them again.
+    unsafe {
+        cuda!(context, cuGraphExecDestroy(executable)).unwrap();
+        cuda!(context, cuGraphDestroy(graph)).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn prefill_with_a_job_counter_replays() {
+    replay([5, 400, 16, 64], [5, 400, 4, 64], "prefill");
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn split_decode_replays() {
+    replay([1, 1, 8, 128], [1, 5000, 2, 128], "decode");
+}

@@ -1,0 +1,43 @@
+//! The table of Hopper kernels. The build script includes this file and compiles each row; the
+//! planner picks among the same rows.
+
+/// The threads of a warp group, and the rows that it multiplies.
+pub const GROUP_THREADS: u32 = 128;
+pub const GROUP_ROWS: u32 = 64;
+
+/// Shared memory holds a tile in panels this many elements wide.
+pub const PANEL_COLUMNS: u32 = 64;
+
+/// A thread's registers hold no more of the output, so wider values take several launches.
+pub const MOST_VALUE_COLUMNS: u32 = 256;
+
+/// One build of `cuda/attention.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Variant {
+    pub bf16: bool,
+    /// The largest head sizes that it takes. Smaller ones are padded with zeros on the way in.
+    pub head_dim: u32,
+    pub head_dim_v: u32,
+    /// The warp groups that multiply. One is for decode.
+    pub consumers: u32,
+    pub tile_keys: u32,
+    /// Slots in the ring of keys, and in that of values.
+    pub stages: u32,
+    pub queries_in_registers: bool,
+    pub query_stages: u32,
+    /// Takes any strides, page size and modified scores. The others are built without those paths.
+    pub general: bool,
+}
+
+impl Variant {
+    pub fn rows(&self) -> u32 {
+        self.consumers * GROUP_ROWS
+    }
+
+    /// The tiles, and a last kilobyte for the jobs and signals. The kernel asserts it.
+    pub fn shared_bytes(&self) -> u32 {
+        let [key, value] = [self.head_dim, self.head_dim_v]
+            .map(|columns| 2 * columns.next_multiple_of(PANEL_COLUMNS));
+        self.query_stages * self.rows() * key + self.stages * self.tile_keys * (key + value) + 1024
+    }
+}
