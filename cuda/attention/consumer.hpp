@@ -93,15 +93,13 @@ class Consumer {
     int finished;
     for (;;) {
       weigh_tile();
-      if (!X_EARLY) values_.wait(gathers());
       const bool job_ends = ++tile_ == end_tile_;
       if (job_ends) {
         finished = slot_;
         clear_values_past_end();
         if (!begin_job()) break;
-        if (X_EARLY) keys_.wait(gathers());
+        keys_.wait(gathers());
       }
-      if (!X_EARLY) keys_.wait(gathers());
 
       turns_.wait();
       start_product_sum<kType>(output_, weights_, values_.current());
@@ -149,10 +147,8 @@ class Consumer {
 
   WAVEATTN_FN void finish_scores(bool first_of_job) {
     // The next turn's tiles are checked here, where the time is hidden behind the product.
-    if (X_EARLY) {
-      values_.wait(gathers());
-      if (tile_ + 1 < end_tile_) keys_.wait_for_next(gathers());
-    }
+    values_.wait(gathers());
+    if (tile_ + 1 < end_tile_) keys_.wait_for_next(gathers());
     finish_product<0>(scores_);
     keys_.release();
     if (kQueriesInRegisters ? first_of_job : tile_ + 1 == end_tile_) queries_.release();

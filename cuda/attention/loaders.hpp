@@ -71,7 +71,7 @@ struct TmaLoader {
         const BoxOrigin origin = {panel * kPanelColumns, work.kv_head, place.token,
                                   place.batch_or_page};
         tma_load(to.panels[panel][row], kValues ? call.maps.v : call.maps.k, origin,
-                 ring.full_handle(state), CachePolicy(X_EVICT && call.tiling.reads_keys_once));
+                 ring.full_handle(state), CachePolicy(call.tiling.reads_keys_once));
       }
     }
     ring.template producer_signal_full<Transfer::kTma>(state);

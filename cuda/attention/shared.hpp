@@ -6,12 +6,6 @@
 #include "hopper/ring.hpp"
 #include "hopper/wgmma.hpp"
 
-#ifndef X_EVICT
-#define X_EVICT 1
-#endif
-#ifndef X_EARLY
-#define X_EARLY 1
-#endif
 namespace waveattn {
 
 // The build defines these from one row of its variant table.
