@@ -116,14 +116,11 @@ fn a_spill_draws_a_warning_or_where_they_are_denied_an_error() {
         &format!("exec {} \"$@\" {few_registers}", clang()),
     );
     let warned = build(&[("WAVEATTN_HIP_COMPILER", &compiler)]);
-    let warning = warned
-        .log
-        .lines()
-        .find(|line| line.starts_with("cargo::warning="));
+    let mut warnings = (warned.log.lines()).filter(|line| line.starts_with("cargo::warning="));
     let names_it =
         |line: &str| line.contains(&format!("spills registers in {ONE_KERNEL} for gfx1201"));
     assert!(
-        warned.succeeded && warning.is_some_and(names_it),
+        warned.succeeded && warnings.any(names_it),
         "{}",
         warned.log
     );
