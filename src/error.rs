@@ -6,6 +6,16 @@ use crate::{DType, DeviceId};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. The message names the argument and its values, or says what to do.
+///
+/// ```
+/// use waveattn::{Error, Options, attention, ndarray::Array4};
+///
+/// let x = Array4::<f32>::ones([1, 4, 2, 64]);
+/// let error = attention(x.view(), x.view(), x.view(), &Options::new().scale(f32::NAN)).unwrap_err();
+/// assert!(matches!(&error, Error::Value { name, .. } if name == "scale"));
+/// assert!(error.is_bad_input());
+/// # Ok::<(), waveattn::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {

@@ -22,6 +22,15 @@ pub struct Attention<T> {
 ///
 /// [`Device::attention`] does the same on any device, with every feature.
 ///
+/// ```
+/// use waveattn::{Options, attention, half::bf16, ndarray::Array4};
+///
+/// let x = Array4::from_elem([1, 100, 8, 64], bf16::ONE);
+/// let out = attention(x.view(), x.view(), x.view(), &Options::new().causal(true))?;
+/// assert_eq!(out, x);
+/// # Ok::<(), waveattn::Error>(())
+/// ```
+///
 /// # Errors
 /// If the shapes do not fit each other, or an option is invalid.
 pub fn attention<T: Float>(

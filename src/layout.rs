@@ -11,6 +11,12 @@ use crate::{DType, Error, Result};
 pub(crate) type Axes<T> = SmallVec<[T; 4]>;
 
 /// A tensor's element type, shape and strides. Strides count elements, and may be zero or negative.
+///
+/// ```
+/// let layout = waveattn::Layout::contiguous(waveattn::DType::Bf16, &[2, 100, 8, 64])?;
+/// assert_eq!(layout.strides(), [51_200, 512, 64, 1]);
+/// # Ok::<(), waveattn::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     dtype: DType,

@@ -3,6 +3,24 @@
 //! There are two levels. [`attention`] and [`Device::attention`] take `ndarray` views and return
 //! arrays. [`Device::plan`] and [`Plan::launch`] work on device memory and streams, the caller's
 //! own included, and neither allocate nor synchronise when they launch.
+//!
+//! ```
+//! use waveattn::{Device, Inputs, Options, half::f16, ndarray::Array4};
+//!
+//! // The axes are batch, length, heads and head size.
+//! let q = Array4::from_elem([1, 100, 8, 64], f16::ONE);
+//! let kv = Array4::from_elem([1, 100, 2, 64], f16::ONE);
+//! let device = Device::open("cpu".parse()?)?; // or "hip:0", or "cuda:0"
+//! let result = device.attention::<f16>(&Inputs::new(&q, &kv, &kv), &Options::new().causal(true))?;
+//! assert_eq!(result.out.shape(), [1, 100, 8, 64]);
+//! # Ok::<(), waveattn::Error>(())
+//! ```
+//!
+//! | Cargo feature | Adds |
+//! |---|---|
+//! | `hip` | Radeon GPUs. Their kernels have run on an emulator, and not yet on a card |
+//! | `cuda` | NVIDIA Hopper GPUs |
+//! | `cli` (default) | The `waveattn` program, which a library's user can leave out |
 
 /// The build script's macro of this name writes the C++ twin of what `args` defines.
 macro_rules! also_in_cpp {

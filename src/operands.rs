@@ -13,6 +13,17 @@ use crate::{Layout, Result, Tensor, TensorMut};
 /// | `v` | `[B, Lk, Hkv, Dv]` | `[total_k, Hkv, Dv]` | `[pages, page_size, Hkv, Dv]` |
 ///
 /// Any strides will do, so a heads-first tensor is passed as a permuted view.
+///
+/// ```
+/// use waveattn::{Device, Inputs, Options, ndarray::Array3};
+///
+/// // Sequences of 3 and 5 tokens, packed end to end.
+/// let (x, offsets) = (Array3::<f32>::ones([8, 4, 64]), &[0, 3, 8][..]);
+/// let inputs = Inputs::new(&x, &x, &x).cu_seqlens_q(offsets).cu_seqlens_k(offsets);
+/// let result = Device::cpu().attention::<f32>(&inputs, &Options::new())?;
+/// assert_eq!(result.lse.shape(), [4, 8]);
+/// # Ok::<(), waveattn::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct Inputs<T> {
     pub(crate) q: T,
@@ -169,7 +180,7 @@ impl<T> Inputs<T> {
     }
 }
 
-/// The memory that a launch writes.
+/// The memory that a launch writes. [`Plan`](crate::Plan) has an example.
 #[derive(Debug)]
 pub struct Outputs<'a> {
     pub(crate) out: TensorMut<'a>,

@@ -16,6 +16,15 @@ use crate::{DType, DeviceId, Element, Error, Layout, Result};
 /// An `ndarray` view or array reference converts into one that lives on the CPU. For others see
 /// [`DeviceArray::view`](crate::DeviceArray::view), [`Buffer::view`](crate::Buffer::view) and
 /// [`Tensor::from_raw`].
+///
+/// ```
+/// use waveattn::{Tensor, ndarray::Array4};
+///
+/// let heads_first = Array4::<f32>::zeros([1, 8, 100, 64]);
+/// let tensor = Tensor::from(heads_first.view().permuted_axes([0, 2, 1, 3]));
+/// assert_eq!(tensor.layout().shape(), [1, 100, 8, 64]);
+/// # Ok::<(), waveattn::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Tensor<'a> {
     device: DeviceId,
@@ -156,6 +165,17 @@ impl<'a, T: Element> From<&'a [T]> for Tensor<'a> {
 }
 
 /// A writable tensor in the memory of some device.
+///
+/// ```
+/// use waveattn::{DType, DeviceId, Layout, TensorMut};
+///
+/// let mut memory = vec![0.0_f32; 8 * 64];
+/// let layout = Layout::contiguous(DType::F32, &[1, 1, 8, 64])?;
+/// // SAFETY: the layout covers the vector, which is not used while `out` lives.
+/// let out = unsafe { TensorMut::from_raw(DeviceId::Cpu, memory.as_mut_ptr().cast(), layout) }?;
+/// assert_eq!(out.view().device(), DeviceId::Cpu);
+/// # Ok::<(), waveattn::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct TensorMut<'a> {
     tensor: Tensor<'a>,

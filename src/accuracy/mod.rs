@@ -79,6 +79,18 @@ impl fmt::Display for Report {
 
 /// Compares `out`, and `lse` if given, with the rows that `reference` holds.
 ///
+/// ```
+/// use waveattn::accuracy::{Rule, check};
+/// use waveattn::{Inputs, Options, attention, ndarray::Array4, reference};
+///
+/// let x = Array4::from_shape_fn([1, 20, 2, 16], |(_, i, h, d)| ((i * d + h) as f32).sin());
+/// let exact = reference::attention(&Inputs::new(&x, &x, &x), &Options::new())?;
+/// let out = attention(x.view(), x.view(), x.view(), &Options::new())?;
+/// assert!(check(&exact, &out, None, Rule::Standard)?.passed());
+/// assert!(!check(&exact, &(out * 1.001), None, Rule::Standard)?.passed());
+/// # Ok::<(), waveattn::Error>(())
+/// ```
+///
 /// # Errors
 /// If a tensor is not in host memory, or does not have the result's shape.
 pub fn check<'a>(

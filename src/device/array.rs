@@ -10,6 +10,14 @@ use crate::{
 };
 
 /// A tensor that owns its device memory.
+///
+/// ```
+/// let stream = waveattn::Device::cpu().stream()?;
+/// let host = waveattn::ndarray::arr2(&[[1.0_f32, 2.0], [3.0, 4.0]]);
+/// let array = stream.upload(host.t())?;
+/// assert_eq!(array.download::<f32>(&stream)?, host.t().into_dyn());
+/// # Ok::<(), waveattn::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct DeviceArray {
     buffer: Buffer,

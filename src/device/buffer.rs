@@ -5,6 +5,17 @@ use std::ffi::c_void;
 use crate::{DType, Device, Error, Layout, Result, Stream, Tensor, TensorMut};
 
 /// Bytes in a device's memory. Dropping it waits for the device, so work in flight keeps it.
+///
+/// ```
+/// use waveattn::{DType, Device, Layout};
+///
+/// // The keys in a fused projection of 10 tokens, each with 4 heads of Q, of K and of V.
+/// let buffer = Device::cpu().allocate(10 * 12 * 64 * DType::F16.size())?;
+/// let layout = Layout::strided(DType::F16, &[1, 10, 4, 64], &[0, 12 * 64, 64, 1])?;
+/// let k = buffer.view(4 * 64, layout.clone())?;
+/// assert!(buffer.view(9 * 64, layout).is_err());
+/// # Ok::<(), waveattn::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Buffer {
     device: Device,

@@ -24,6 +24,17 @@ use crate::tuning::Choices;
 use crate::{DeviceId, DeviceInfo, Inputs, Layout, Options, Result, Tuning};
 
 /// An open device. Clones share it, and may be used from any thread.
+///
+/// ```
+/// for device in waveattn::Device::all() {
+///     match device {
+///         Ok(device) => println!("{}: {}", device.id(), device.info().name),
+///         Err(why) => println!("{why}"),
+///     }
+/// }
+/// assert_eq!(waveattn::Device::open("cpu".parse()?)?.id(), waveattn::DeviceId::Cpu);
+/// # Ok::<(), waveattn::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device {
     backend: Arc<dyn Backend>,

@@ -10,6 +10,24 @@ use crate::{DType, Device, Error, Inputs, Layout, Options, Outputs, Result, Stre
 /// A validated call with its kernel chosen, for any tensors that have the planned layouts.
 ///
 /// Lengths and page tables are read when the kernel runs, so one plan serves a whole decode loop.
+///
+/// ```
+/// use waveattn::{DType, Device, Inputs, Layout, Options, Outputs, ndarray::Array4};
+///
+/// let device = Device::cpu();
+/// let layout = Layout::contiguous(DType::F32, &[1, 50, 4, 64])?;
+/// let layouts = Inputs::from_layouts(layout.clone(), layout.clone(), layout);
+/// let plan = device.plan(&layouts, &Options::new())?;
+///
+/// let stream = device.stream()?;
+/// let x = stream.upload(&Array4::<f32>::ones([1, 50, 4, 64]))?;
+/// let mut out = device.array(DType::F32, &plan.out_shape())?;
+/// let mut workspace = device.allocate(plan.workspace_bytes())?;
+/// let outputs = Outputs::new(out.view_mut()?).workspace(&mut workspace);
+/// assert_eq!(plan.launch(&stream, &Inputs::new(&x, &x, &x), outputs)?, plan.kernel());
+/// stream.synchronize()?;
+/// # Ok::<(), waveattn::Error>(())
+/// ```
 pub struct Plan {
     device: Device,
     problem: Problem,

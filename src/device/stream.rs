@@ -7,6 +7,18 @@ use crate::backend::Handle;
 use crate::{Device, DeviceId, Result};
 
 /// A queue of work that one device runs in order. On the CPU, work has run when its call returns.
+///
+/// ```
+/// let device = waveattn::Device::cpu();
+/// let (writer, reader) = (device.stream()?, device.stream()?);
+/// let mut buffer = device.allocate(4)?;
+/// buffer.fill(&writer, 7)?;
+/// reader.wait(&writer.record()?)?;
+/// let mut bytes = [0; 4];
+/// buffer.read(&reader, 0, &mut bytes)?;
+/// assert_eq!(bytes, [7; 4]);
+/// # Ok::<(), waveattn::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Stream {
     device: Device,
@@ -102,6 +114,15 @@ impl Drop for Stream {
 }
 
 /// A point in a stream's work, from [`Stream::record`].
+///
+/// ```
+/// let device = waveattn::Device::cpu();
+/// let (stream, mut buffer) = (device.stream()?, device.allocate(1 << 20)?);
+/// let start = stream.record()?;
+/// buffer.fill(&stream, 0)?;
+/// println!("the fill took {:?}", stream.record()?.elapsed_since(&start)?);
+/// # Ok::<(), waveattn::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Event {
     device: Device,
