@@ -23,7 +23,6 @@ fn table() -> Vec<Variant> {
         tile_keys,
         stages,
         queries_in_registers: head_dim <= 128,
-        query_stages: 1,
         general: false,
     };
     let decode = |head_dim, tile_keys, stages| Variant {
@@ -34,20 +33,24 @@ fn table() -> Vec<Variant> {
         general: true,
         ..prefill(head_dim, 64, stages)
     };
+    // Small heads leave registers for a third consumer, which hides more of softmax.
+    let tall = |head_dim, stages| Variant {
+        consumers: 3,
+        ..prefill(head_dim, 96, stages)
+    };
     let table = [
+        prefill(48, 128, 4),
+        tall(48, 4),
         prefill(64, 128, 4),
-        Variant {
-            consumers: 3,
-            ..prefill(64, 96, 4)
-        },
+        tall(64, 4),
+        prefill(80, 128, 3),
+        tall(80, 3),
         prefill(96, 128, 3),
-        Variant {
-            consumers: 3,
-            queries_in_registers: false,
-            query_stages: 2,
-            ..prefill(96, 96, 2)
-        },
         prefill(128, 128, 3),
+        Variant {
+            head_dim_v: 128,
+            ..prefill(192, 128, 2)
+        },
         prefill(256, 80, 2),
         decode(64, 128, 6),
         decode(128, 64, 6),
@@ -115,7 +118,7 @@ fn name(variant: &Variant) -> String {
 }
 
 fn source(variant: &Variant) -> String {
-    let definitions: [(&str, &dyn std::fmt::Display); 11] = [
+    let definitions: [(&str, &dyn std::fmt::Display); 10] = [
         ("KERNEL", &name(variant).replace('-', "_")),
         (
             "TYPE",
@@ -131,7 +134,6 @@ fn source(variant: &Variant) -> String {
         ("TILE_KEYS", &variant.tile_keys),
         ("STAGES", &variant.stages),
         ("QUERIES_IN_REGISTERS", &variant.queries_in_registers),
-        ("QUERY_STAGES", &variant.query_stages),
         ("GENERAL", &variant.general),
         ("SHARED_BYTES", &variant.shared_bytes()),
     ];

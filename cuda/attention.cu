@@ -22,14 +22,27 @@ WAVEATTN_FN void init_ring(Signals& signals, const Call& call) {
   }
 }
 
+// Zeroes what TMA never writes. Stale columns would join the dot products. Stale rows of queries
+// could change when their warp rescales, and so the last bits of its other rows.
+WAVEATTN_FN void clear_padding(const Call& call, Shared& shared, int consumer) {
+  const int chunks = chunks_of(call.args.head_dim);
+  shared.queries[consumer].clear_from(call.tiling.group_tokens * call.tiling.packed_heads);
+  shared.queries[consumer].clear_columns_from(chunks);
+#pragma unroll 1
+  for (int stage = consumer; stage < kStages; stage += kConsumers) {
+    shared.keys[stage].clear_columns_from(chunks);
+  }
+  fence_async_proxy();
+}
+
 WAVEATTN_FN void set_up(const Call& call, Shared& shared) {
   if (threadIdx.x == kWarpThreads) {
     const int loaders = call.uses_tma() ? kTmaWarps * kWarpThreads : kGroupThreads;
     shared.work_ring().init_barriers(1, loaders + kConsumers * kGroupThreads);
     if (call.uses_tma()) {
-      prefetch_tensor_map(call.maps.q);
-      prefetch_tensor_map(call.maps.k);
-      prefetch_tensor_map(call.maps.v);
+      prefetch_tensor_map(call.maps.q.whole);
+      prefetch_tensor_map(call.maps.k.whole);
+      prefetch_tensor_map(call.maps.v.whole);
     }
   }
   for (auto& signals : shared.query_signals) init_ring(signals, call);
@@ -37,15 +50,8 @@ WAVEATTN_FN void set_up(const Call& call, Shared& shared) {
   init_ring(shared.value_signals, call);
   mbarrier_init_fence();
 
-  // TMA never writes the rows that whole packs of heads leave over. Stale ones could change when
-  // their warp rescales, and so the last bits of its other rows.
-  if (const int consumer = group_index() - 1; consumer >= 0) {
-    for (auto& tile : shared.queries[consumer]) {
-      tile.clear_from(call.tiling.group_tokens * call.tiling.packed_heads);
-    }
-    fence_async_proxy();
-  }
-  // No thread may use a signal before it is initialised.
+  if (const int consumer = group_index() - 1; consumer >= 0) clear_padding(call, shared, consumer);
+  // No thread may use a signal before it is initialised, or a tile before its padding is cleared.
   barrier();
 }
 

@@ -132,12 +132,12 @@ shared_structs! {
         packed_heads: i32,
         /// 65,536 over `packed_heads`, rounded up.
         packed_heads_reciprocal: i32,
-        /// The tokens in a warp group's 64 rows.
+        /// The tokens in a warp group's 64 rows, which they need not fill.
         group_tokens: i32,
         /// The keys that one TMA copy moves, or 0 if the kernel must gather its inputs.
         box_keys: i32,
-        /// Nonzero if each key is read by one job only, and so is not worth keeping in the cache.
-        reads_keys_once: i32,
+        /// Nonzero if keys and values should leave the cache before anything else.
+        evicts_keys_first: i32,
     }
 
     /// One attention call.

@@ -119,11 +119,7 @@ fn a_spill_draws_a_warning_or_where_they_are_denied_an_error() {
     let mut warnings = (warned.log.lines()).filter(|line| line.starts_with("cargo::warning="));
     let names_it =
         |line: &str| line.contains(&format!("spills registers in {ONE_KERNEL} for gfx1201"));
-    assert!(
-        warned.succeeded && warnings.any(names_it),
-        "{}",
-        warned.log
-    );
+    assert!(warned.succeeded && warnings.any(names_it), "{}", warned.log);
 
     let denied = build(&[
         ("WAVEATTN_HIP_COMPILER", &compiler),

@@ -73,7 +73,7 @@ class Consumer {
         index_(index),
         jobs_{shared},
         turns_{index},
-        queries_(shared.queries[index], shared.query_signals[index]),
+        queries_(&shared.queries[index], shared.query_signals[index]),
         keys_(shared.keys, shared.key_signals),
         values_(shared.values, shared.value_signals),
         softmax_(modifies() ? 1 : call.args.scale) {}
@@ -162,7 +162,7 @@ class Consumer {
     softmax_.absorb(scores_, weights_, output_);
   }
 
-  // TMA brings in whatever follows a sequence's last value, and a weight of 0 would not hide a NaN.
+  // TMA leaves anything after a sequence's last value, and a weight of 0 would not hide a NaN.
   // The first consumer clears it for all: no product reads the tile before that one's next turn.
   WAVEATTN_FN void clear_values_past_end() {
     if (index_ == 0 && first_foreign_row_ < kTileKeys) {
@@ -188,7 +188,7 @@ class Consumer {
   const int index_;
   WorkReader jobs_;
   const Turns turns_;
-  TileReader<QueryTile, kQueryStages, 1> queries_;
+  TileReader<QueryTile, 1, 1> queries_;
   TileReader<KeyTile, kStages, kConsumers> keys_;
   TileReader<ValueTile, kStages, kConsumers> values_;
 

@@ -22,8 +22,8 @@ struct KeyPlace {
   }
 };
 
-// One warp loads with TMA. A box may run past its sequence's end: consumers mask those keys, clear
-// those values and drop those queries.
+// One warp loads with TMA. A tile's rows past its sequence's end hold anything: consumers mask
+// those keys, clear those values and drop those queries.
 struct TmaLoader {
   const Call& call;
 
@@ -34,19 +34,22 @@ struct TmaLoader {
     const int token =
         work.sequence.queries.first + work.first_query + consumer * tiling.group_tokens;
     const int batch = call.args.sequences.cu_seqlens_q.address ? 0 : work.sequence.batch;
+    const int chunks = chunks_of(call.args.head_dim);
     const auto origin = [&](int panel) {
       return BoxOrigin{panel * kPanelColumns, work.first_head, token, batch};
     };
     if (lane_index() == 0) {
-      if (kQueryStages == 1 && !kQueriesInRegisters) {
+      if (!kQueriesInRegisters) {
         // The slot comes free only just before it is needed again.
-        for (int panel = 0; panel < to.kPanels; ++panel) tma_prefetch(call.maps.q, origin(panel));
+        for_each_panel<QueryTile>(call.maps.q, chunks, [&](int panel, const TensorMap& map) {
+          tma_prefetch(map, origin(panel));
+        });
       }
       const int rows = tiling.group_tokens * tiling.packed_heads;
-      ring.producer_wait_for_empty(state, rows * (sizeof(to) / kGroupRows));
-      for (int panel = 0; panel < to.kPanels; ++panel) {
-        tma_load(to.panels[panel], call.maps.q, origin(panel), ring.full_handle(state));
-      }
+      ring.producer_wait_for_empty(state, rows * chunks * sizeof(Chunk));
+      for_each_panel<QueryTile>(call.maps.q, chunks, [&](int panel, const TensorMap& map) {
+        tma_load(to.panels[panel], map, origin(panel), ring.full_handle(state));
+      });
     }
     syncwarp();
     ring.template producer_signal_full<Transfer::kTma>(state);
@@ -58,23 +61,36 @@ struct TmaLoader {
                              int tile) const {
     const int row = lane_index() * call.tiling.box_keys;
     const int key = tile * kTileKeys + row;
-    // Batch -1 lies outside every tensor, so its box arrives as zeros.
-    KeyPlace place = {-1, 0};
-    if (row < kTileKeys && key < work.sequence.keys.count) {
-      place = KeyPlace::of(call.args.sequences, work.sequence, key);
-    }
-    if (lane_index() == 0) ring.producer_wait_for_empty(state, sizeof(to));
+    const bool has_keys = row < kTileKeys && key < work.sequence.keys.count;
+    // Only a copy can mark the slot full, so a tile without keys takes one from batch -1, which
+    // lies outside every tensor.
+    const bool loads = has_keys || lane_index() == 0;
+    const KeyPlace place =
+        has_keys ? KeyPlace::of(call.args.sequences, work.sequence, key) : KeyPlace{-1, 0};
+    const int chunks = chunks_of(kValues ? call.args.head_dim_v : call.args.head_dim);
+    const int bytes = count_lanes(loads) * call.tiling.box_keys * chunks * sizeof(Chunk);
+    if (lane_index() == 0) ring.producer_wait_for_empty(state, bytes);
     // No lane may write the slot before lane 0 has seen it empty.
     syncwarp();
-    if (row < kTileKeys) {
-      for (int panel = 0; panel < to.kPanels; ++panel) {
+    if (loads) {
+      const PanelMaps& maps = kValues ? call.maps.v : call.maps.k;
+      for_each_panel<Tile>(maps, chunks, [&](int panel, const TensorMap& map) {
         const BoxOrigin origin = {panel * kPanelColumns, work.kv_head, place.token,
                                   place.batch_or_page};
-        tma_load(to.panels[panel][row], kValues ? call.maps.v : call.maps.k, origin,
-                 ring.full_handle(state), CachePolicy(call.tiling.reads_keys_once));
-      }
+        tma_load(to.panels[panel][row], map, origin, ring.full_handle(state),
+                 CachePolicy(call.tiling.evicts_keys_first));
+      });
     }
     ring.template producer_signal_full<Transfer::kTma>(state);
+  }
+
+ private:
+  template <class Tile, class Copy>
+  WAVEATTN_FN static void for_each_panel(const PanelMaps& maps, int chunks, Copy copy) {
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      const int left = chunks - panel * kPanelChunks;
+      if (left > 0) copy(panel, left < kPanelChunks ? maps.last : maps.whole);
+    }
   }
 };
 

@@ -21,7 +21,9 @@ WAVEATTN_FN void load_jobs(const Call& call, Shared& shared) {
   auto value_state = shared.value_signals.ring().start();
   for (;;) {
     // Taking a job only when the last one's keys are under way keeps the blocks balanced.
-    if (kDuties & kLoadKeys && index_in_group() == 0) scheduler.publish_next(call, shared);
+    if (kDuties & kLoadKeys && index_in_group() == 0) {
+      scheduler.publish_next(call, shared, reader.state);
+    }
     syncwarp();
     const int slot = reader.next();
     const Work& work = shared.work[slot];
@@ -31,8 +33,8 @@ WAVEATTN_FN void load_jobs(const Call& call, Shared& shared) {
 #pragma unroll 1
       for (int consumer = 0; consumer < kConsumers; ++consumer) {
         auto state = query_state;
-        loader.load_queries(shared.queries[consumer][state.stage],
-                            shared.query_signals[consumer].ring(), state, work, consumer);
+        loader.load_queries(shared.queries[consumer], shared.query_signals[consumer].ring(), state,
+                            work, consumer);
       }
       query_state.step();
     }

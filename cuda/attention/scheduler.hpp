@@ -43,10 +43,11 @@ WAVEATTN_FN Work describe_work(const Call& call, u32 index) {
     sequence.keys.count = 0;
   }
   const int kv_head = first_head / tiling.heads_per_kv_head;
-  // TMA fills what lies past the tensor's end with zeros, and gathering what lies past the length.
-  const bool ends_with_tensor = !args.sequences.block_table.address &&
-                                sequence.keys.first + sequence.keys.count == args.sequences.len_k;
-  const int first_foreign_row = ends_with_tensor || !call.uses_tma()
+  // Gathering fills what lies past the length with zeros, and so does a box past the tensor's end.
+  const bool box_ends_with_tensor =
+      !args.sequences.block_table.address && tiling.box_keys == kTileKeys &&
+      sequence.keys.first + sequence.keys.count == args.sequences.len_k;
+  const int first_foreign_row = box_ends_with_tensor || !call.uses_tma()
                                     ? kTileKeys
                                     : sequence.keys.count - (tiles.end - 1) * kTileKeys;
   return {sequence, first_query,      static_cast<int>(first_head), kv_head, split, tiles,
@@ -55,11 +56,11 @@ WAVEATTN_FN Work describe_work(const Call& call, u32 index) {
 
 // One thread of a block runs this.
 struct Scheduler {
-  RingState<kWorkStages> state = RingState<kWorkStages>::producer();
   int index = -1;
 
-  WAVEATTN_FN void publish_next(const Call& call, Shared& shared) {
-    shared.work_ring().wait_empty(state.stage, state.phase);
+  // `state` is that of this thread's own reader, which saves registers. A writer is a lap ahead.
+  WAVEATTN_FN void publish_next(const Call& call, Shared& shared, RingState<kWorkStages> state) {
+    shared.work_ring().wait_empty(state.stage, state.phase + 1);
     Work& work = shared.work[state.stage];
     do {
       advance(call.tiling);
@@ -71,7 +72,6 @@ struct Scheduler {
       // The numbering of a packed batch leaves some tiles without rows.
     } while (work.first_query >= work.sequence.queries.count);
     shared.work_ring().arrive_full(state.stage);
-    state.step();
   }
 
  private:

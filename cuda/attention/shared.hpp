@@ -18,17 +18,28 @@ constexpr int kTileKeys = WAVEATTN_TILE_KEYS;
 // Slots in the ring of keys, and in that of values.
 constexpr int kStages = WAVEATTN_STAGES;
 constexpr bool kQueriesInRegisters = WAVEATTN_QUERIES_IN_REGISTERS;
-constexpr int kQueryStages = WAVEATTN_QUERY_STAGES;
 // Whether it takes any strides and page size, and can modify scores.
 constexpr bool kGeneral = WAVEATTN_GENERAL;
 
 constexpr int kBlockThreads = (1 + kConsumers) * kGroupThreads;
 constexpr int kWorkStages = 4;
 
-// Their axes are element, head, token and then batch or page.
-struct TensorMaps {
-  TensorMap q, k, v;
+// A tensor as TMA sees it. The axes are element, head, token and then batch or page.
+//
+// TMA takes several times as long over a row that leaves the tensor as over one inside it, so no
+// box is wider than the head. The rows of a narrow box still lie a whole swizzled row apart.
+struct PanelMaps {
+  TensorMap whole;
+  // For the panel in which the head ends.
+  TensorMap last;
 };
+
+struct TensorMaps {
+  PanelMaps q, k, v;
+};
+
+// TMA writes this many chunks of each row.
+WAVEATTN_FN int chunks_of(int head_dim) { return divide_up(head_dim, kChunkColumns); }
 
 struct Call {
   const TensorMaps& maps;
@@ -81,11 +92,11 @@ using Output = Accumulator<kHeadDimV>;
 using WorkRing = NvidiaMbarBackend<kWorkStages>;
 
 struct Shared {
-  QueryTile queries[kConsumers][kQueryStages];
+  QueryTile queries[kConsumers];
   KeyTile keys[kStages];
   ValueTile values[kStages];
   Work work[kWorkStages];
-  RingSignals<kQueryStages, 1> query_signals[kConsumers];
+  RingSignals<1, 1> query_signals[kConsumers];
   RingSignals<kStages, kConsumers> key_signals;
   RingSignals<kStages, kConsumers> value_signals;
   Mbarrier work_signals[2 * kWorkStages];

@@ -77,6 +77,7 @@ WAVEATTN_FN u32 shared_address(const void* pointer) {
 // Lane 0's value. It also tells the compiler that the value may live in a uniform register.
 WAVEATTN_FN int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 WAVEATTN_FN bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
+WAVEATTN_FN int count_lanes(bool condition) { return __popc(__ballot_sync(kAllLanes, condition)); }
 
 WAVEATTN_FN float from_lane(float value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 

@@ -36,6 +36,14 @@ struct alignas(1024) SharedTile {
     }
   }
 
+  // A warp group zeroes each row from its chunk `first_chunk` on.
+  WAVEATTN_FN void clear_columns_from(int first_chunk) {
+#pragma unroll 1
+    for (int index = first_chunk; index < kColumns / kChunkColumns; ++index) {
+      for (int row = index_in_group(); row < kRows; row += kGroupThreads) chunk(row, index) = {};
+    }
+  }
+
   // The descriptor of the `step`th 16 columns.
   WAVEATTN_FN u64 columns(int step) const {
     constexpr int kPanelSteps = kPanelColumns / kStepDepth;

@@ -11,9 +11,8 @@ template <int kColumns>
 struct Wgmma;
 
 #define WAVEATTN_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define WAVEATTN_NAMES_64 \
-  WAVEATTN_NAMES_32       \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define WAVEATTN_NAMES_48 WAVEATTN_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define WAVEATTN_NAMES_64 WAVEATTN_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define WAVEATTN_NAMES_80 WAVEATTN_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
 #define WAVEATTN_NAMES_96 WAVEATTN_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
 #define WAVEATTN_NAMES_128 \
@@ -30,7 +29,8 @@ struct Wgmma;
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
       "+f"(d[i + 6]), "+f"(d[i + 7])
 #define WAVEATTN_SUMS_32 WAVEATTN_EIGHT(0), WAVEATTN_EIGHT(8)
-#define WAVEATTN_SUMS_64 WAVEATTN_SUMS_32, WAVEATTN_EIGHT(16), WAVEATTN_EIGHT(24)
+#define WAVEATTN_SUMS_48 WAVEATTN_SUMS_32, WAVEATTN_EIGHT(16)
+#define WAVEATTN_SUMS_64 WAVEATTN_SUMS_48, WAVEATTN_EIGHT(24)
 #define WAVEATTN_SUMS_80 WAVEATTN_SUMS_64, WAVEATTN_EIGHT(32)
 #define WAVEATTN_SUMS_96 WAVEATTN_SUMS_80, WAVEATTN_EIGHT(40)
 #define WAVEATTN_SUMS_128 WAVEATTN_SUMS_96, WAVEATTN_EIGHT(48), WAVEATTN_EIGHT(56)
@@ -72,6 +72,7 @@ struct Wgmma;
   };
 
 WAVEATTN_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
+WAVEATTN_DEFINE_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30")
 WAVEATTN_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 WAVEATTN_DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
 WAVEATTN_DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")

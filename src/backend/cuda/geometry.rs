@@ -84,7 +84,8 @@ impl Geometry {
     pub fn new(problem: &Problem, variant: &Variant, device: &DeviceInfo) -> Result<Geometry> {
         let (args, sizes) = (&problem.args, Sizes::of(problem));
         let packed_heads = sizes.packed_heads(variant.consumers.into());
-        let group_tokens = u64::from(GROUP_ROWS) / packed_heads;
+        let most_tokens = args.sequences.len_q.max(1) as u64;
+        let group_tokens = most_tokens.min(u64::from(GROUP_ROWS) / packed_heads);
         let tile_tokens = group_tokens * u64::from(variant.consumers);
         let head_packs = args.heads_q as u64 / packed_heads;
         let tiles_each = sizes.queries.div_ceil(tile_tokens);
@@ -102,12 +103,15 @@ impl Geometry {
         let is_banded = tiles_each > 1
             && (i64::from(args.band.upper) < sizes.keys as i64
                 || -i64::from(args.band.lower) < sizes.keys as i64);
+        let longest_span = sizes.keys.min(sizes.window + tile_tokens);
+        // Under a causal mask, each tile of queries sees `tile_tokens` keys more than the one before.
+        let causal_span =
+            sizes.keys.saturating_sub(sizes.queries) + (tiles_each + 1) * tile_tokens / 2;
+        let mean_span = longest_span.min(if is_banded { causal_span } else { u64::MAX });
         let load = Load {
             jobs: (tiles_each * sizes.batch).saturating_mul(head_packs),
-            tiles: sizes
-                .keys
-                .min(sizes.window + tile_tokens)
-                .div_ceil(variant.tile_keys.into()),
+            tiles: longest_span.div_ceil(variant.tile_keys.into()),
+            mean_tiles: mean_span as f64 / f64::from(variant.tile_keys),
             blocks: device.compute_units.max(1).into(),
             split_bytes: sizes.output_rows.saturating_mul(split_row_bytes),
             is_uneven: is_banded || sizes.is_ragged,
@@ -131,6 +135,7 @@ impl Geometry {
         }
 
         let streams_per_kv_head = sizes.heads_per_kv_head / packed_heads;
+        let reads_keys_once = tiles_each * streams_per_kv_head == 1;
         let group_limit = match (tiles_each, load.is_uneven) {
             // Nothing is read twice, and neighbouring heads are neighbours in memory.
             (1, _) => streams,
@@ -162,7 +167,7 @@ impl Geometry {
                 packed_heads_reciprocal: (1_u64 << 16).div_ceil(packed_heads) as i32,
                 group_tokens: group_tokens as i32,
                 box_keys: box_keys(problem, variant).unwrap_or(0) as i32,
-                reads_keys_once: (tiles_each * streams_per_kv_head == 1).into(),
+                evicts_keys_first: (reads_keys_once && is_brief(problem, &sizes, device)).into(),
             },
             blocks: jobs.min(load.blocks) as u32,
             output_rows: sizes.output_rows as u32,
@@ -174,9 +179,14 @@ impl Geometry {
     }
 }
 
-/// The most keys that divide a tile and never straddle two pages, if TMA can copy so few.
+/// The keys that one copy moves: a tile's or all there are, or with pages the most that divide a
+/// tile and never straddle two pages, if TMA can copy so few.
 pub fn box_keys(problem: &Problem, variant: &Variant) -> Option<u32> {
-    let page_size = problem.args.sequences.page_size as u32;
+    let sequences = &problem.args.sequences;
+    let page_size = sequences.page_size as u32;
+    if page_size == 0 {
+        return Some((sequences.len_k as u32).clamp(1, variant.tile_keys));
+    }
     (1..=variant.tile_keys / BOX_KEYS_MULTIPLE)
         .rev()
         .map(|multiple| multiple * BOX_KEYS_MULTIPLE)
@@ -185,8 +195,19 @@ pub fn box_keys(problem: &Problem, variant: &Variant) -> Option<u32> {
 
 /// Hopper's L2 cache is two halves that each keep a copy of what all blocks read.
 fn heads_in_cache(problem: &Problem, sizes: &Sizes, device: &DeviceInfo) -> u64 {
-    let head_bytes = sizes.keys * 2 * (problem.args.head_dim + problem.args.head_dim_v) as u64;
-    (device.cache_bytes.unwrap_or(0) / 3 / head_bytes.max(1)).max(1)
+    (device.cache_bytes.unwrap_or(0) / 3 / head_bytes(problem, sizes.keys).max(1)).max(1)
+}
+
+/// Keys that are evicted first spare the cache's other lines, and the wait while dirty ones are
+/// written back. On an H100 that gains 3 µs on 128 MiB, but loses 6 µs on 512 MiB.
+fn is_brief(problem: &Problem, sizes: &Sizes, device: &DeviceInfo) -> bool {
+    let heads = sizes.batch * problem.args.heads_kv as u64;
+    let bytes = heads.saturating_mul(head_bytes(problem, sizes.keys.min(sizes.window)));
+    bytes <= 5 * device.cache_bytes.unwrap_or(0)
+}
+
+fn head_bytes(problem: &Problem, keys: u64) -> u64 {
+    keys * 2 * (problem.args.head_dim + problem.args.head_dim_v) as u64
 }
 
 /// A call before its keys are split.
@@ -194,6 +215,7 @@ struct Load {
     jobs: u64,
     /// Of the longest job.
     tiles: u64,
+    mean_tiles: f64,
     blocks: u64,
     /// The partial results of one split.
     split_bytes: u64,
@@ -204,16 +226,15 @@ impl Load {
     fn time(&self, splits: u64) -> f64 {
         let rounds = self.jobs as f64 * splits as f64 / self.blocks as f64;
         // Short jobs fill the gaps that a last round of long ones would leave.
-        let rounds = if self.is_uneven && rounds > 2.0 {
-            rounds
-        } else {
-            rounds.ceil()
+        let (rounds, tiles) = match self.is_uneven && rounds > 2.0 {
+            true => (rounds, self.mean_tiles / splits as f64),
+            false => (rounds.ceil(), self.tiles.div_ceil(splits) as f64),
         };
         let merge = match splits {
             1 => 0.0,
             _ => MERGE_OVERHEAD + splits as f64 * self.split_bytes as f64 / MERGED_BYTES_PER_UNIT,
         };
-        rounds * (self.tiles.div_ceil(splits) as f64 + JOB_OVERHEAD) + merge
+        rounds * (tiles + JOB_OVERHEAD) + merge
     }
 
     fn best_splits(&self) -> u64 {

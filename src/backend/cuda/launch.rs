@@ -2,7 +2,7 @@
 
 use super::geometry::Geometry;
 use super::module::{Function, parameter};
-use super::tensor_map::{Source, TensorMap, out_is_wide};
+use super::tensor_map::{PanelMaps, Source, out_is_wide};
 use super::variants::MOST_VALUE_COLUMNS;
 use crate::Result;
 use crate::args::{AttentionArgs, Grid};
@@ -90,7 +90,7 @@ impl Kernel {
     unsafe fn launch(&self, stream: Handle, args: &AttentionArgs) -> Result<()> {
         let (context, geometry) = (self.function.context(), &self.geometry);
         let mut tiling = geometry.tiling;
-        let mut maps = [TensorMap::default(); 3];
+        let mut maps = [PanelMaps::default(); 3];
         let [q, k, v] = sources(args);
         if tiling.box_keys > 0 && [q, k, v].iter().all(Source::suits_tma) {
             maps = [

@@ -18,6 +18,14 @@ const STRIDE_LIMIT: i64 = 1 << 40;
 #[repr(C, align(128))]
 pub struct TensorMap([u64; 16]);
 
+/// One tensor's maps, as `PanelMaps` in `cuda/attention/shared.hpp`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct PanelMaps {
+    pub whole: TensorMap,
+    pub last: TensorMap,
+}
+
 /// A tensor of 16-bit elements.
 #[derive(Clone, Copy, Debug)]
 pub struct Source {
@@ -67,12 +75,23 @@ impl Source {
             && self.strides().iter().all(is_valid)
     }
 
-    /// A map whose box is one swizzled panel of `heads` by `tokens` rows. It calls no GPU.
-    pub fn encode(&self, context: &Context, heads: u32, tokens: u32) -> Result<TensorMap> {
+    /// Maps whose boxes are swizzled panels of `heads` by `tokens` rows. It calls no GPU.
+    pub fn encode(&self, context: &Context, heads: u32, tokens: u32) -> Result<PanelMaps> {
+        let width = (self.extents[0] as u32).next_multiple_of((ALIGNMENT / ELEMENT_BYTES) as u32);
+        let of_columns = |columns| self.encode_box(context, [columns, heads, tokens, 1]);
+        let whole = of_columns(PANEL_COLUMNS)?;
+        let last = match width % PANEL_COLUMNS {
+            0 => whole,
+            columns => of_columns(columns)?,
+        };
+        Ok(PanelMaps { whole, last })
+    }
+
+    fn encode_box(&self, context: &Context, box_extents: [u32; 4]) -> Result<TensorMap> {
         let mut map = TensorMap::default();
         let extents = self.extents.map(|extent| extent as u64);
         let strides = self.strides().map(|stride| stride as u64);
-        let (box_extents, steps) = ([PANEL_COLUMNS, heads, tokens, 1], [1; 4]);
+        let steps = [1; 4];
         // SAFETY: the map is large and aligned enough, and each array has the length that rank 4 needs.
         unsafe {
             cuda!(

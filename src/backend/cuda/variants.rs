@@ -24,7 +24,6 @@ pub struct Variant {
     /// Slots in the ring of keys, and in that of values.
     pub stages: u32,
     pub queries_in_registers: bool,
-    pub query_stages: u32,
     /// Takes any strides, page size and modified scores. The others are built without those paths.
     pub general: bool,
 }
@@ -38,6 +37,6 @@ impl Variant {
     pub fn shared_bytes(&self) -> u32 {
         let [key, value] = [self.head_dim, self.head_dim_v]
             .map(|columns| 2 * columns.next_multiple_of(PANEL_COLUMNS));
-        self.query_stages * self.rows() * key + self.stages * self.tile_keys * (key + value) + 1024
+        self.rows() * key + self.stages * self.tile_keys * (key + value) + 1024
     }
 }

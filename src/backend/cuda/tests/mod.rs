@@ -45,6 +45,24 @@ fn decode_packs_heads_and_fills_the_chip() {
 }
 
 #[test]
+fn boxes_stay_within_short_tensors() {
+    let inputs = dense([2, 3, 8, 64], [2, 77, 2, 64]);
+    let tiling = choose(&inputs, &Options::new()).unwrap().geometry.tiling;
+    assert_eq!((tiling.group_tokens, tiling.box_keys), (3, 77));
+}
+
+#[test]
+fn tall_tiles_are_chosen_where_the_diagonal_wastes_little_of_them() {
+    let kernel = |batch, length| {
+        let shape = [batch, length, 32, 64];
+        let choice = choose(&dense(shape, shape), &Options::new().causal(true));
+        choice.unwrap().built.name
+    };
+    assert_eq!(kernel(16, 1024), "prefill-bf16-d64-128x128");
+    assert_eq!(kernel(4, 4096), "prefill-bf16-d64-192x96");
+}
+
+#[test]
 fn only_unequal_jobs_need_a_workspace() {
     let inputs = dense([4, 4096, 16, 128], [4, 4096, 16, 128]);
     let bytes = |options| choose(&inputs, &options).unwrap().geometry.workspace_bytes;

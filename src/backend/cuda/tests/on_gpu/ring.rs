@@ -42,7 +42,8 @@ fn stress(kernel: &str) {
     let test = RingTest {
         map: source
             .encode(function.context(), 1, TILE_ROWS as u32 / 2)
-            .unwrap(),
+            .unwrap()
+            .whole,
         input: address,
         output: output.as_raw().addr() as u64,
         tiles: TILES as i32,
