@@ -8,12 +8,13 @@
 namespace waveattn {
 
 // `width` is 0 for a row that does not exist, as the whole warp must come here.
-WAVEATTN_FN void store_aligned_row(Output& output, int half, float factor, u64 address, int width) {
+WAVEATTN_FN void store_aligned_row(Output& output, int half, u64 address, int width) {
   // Neighbouring lanes trade pairs, so that each stores 4 columns and a quad a whole sector.
   const bool odd = lane_index() % 2;
   const int column = odd * 8 + lane_index() / 2 % 2 * 4;
+  const u64 own = address + column * sizeof(u16);
   const auto pair = [&](int i) {
-    return pack_halves(output.at(half, i) * factor, output.at(half, i + 1) * factor, kType);
+    return pack_halves(output.at(half, i), output.at(half, i + 1), kType);
   };
 #pragma unroll
   for (int i = 0; i < Output::kPerRow; i += 4) {
@@ -21,28 +22,28 @@ WAVEATTN_FN void store_aligned_row(Output& output, int half, float factor, u64 a
     const u32 received = from_lane_xor(odd ? left : right, 1);
     const uint2 four = {odd ? received : left, odd ? right : received};
     const int step = Output::column_step(i);
-    if (step < width - column) store_global(address + (column + step) * sizeof(u16), four);
+    if (step < width - column) store_global(own + step * sizeof(u16), four);
   }
 }
 
-WAVEATTN_FN void store_strided_row(Output& output, int half, float factor, u64 address, i64 stride,
-                                   int width) {
+WAVEATTN_FN void store_strided_row(Output& output, int half, u64 address, i64 stride, int width) {
 #pragma unroll
   for (int i = 0; i < Output::kPerRow; ++i) {
     const int column = Output::first_column() + Output::column_step(i);
-    const u16 value = narrow_to_half(output.at(half, i) * factor, kType);
+    const u16 value = narrow_to_half(output.at(half, i), kType);
     if (column < width) store_global(address + byte_offset(column, stride), value);
   }
 }
 
 // The workspace pads its rows, so a pair may run past an odd `width`.
-WAVEATTN_FN void store_split_row(Output& output, int half, float factor, u64 address, int width) {
+WAVEATTN_FN void store_split_row(Output& output, int half, u64 address, int width) {
   const int column = Output::first_column();
+  const u64 own = address + column * sizeof(float);
 #pragma unroll
   for (int i = 0; i < Output::kPerRow; i += 2) {
-    const float2 pair = {output.at(half, i) * factor, output.at(half, i + 1) * factor};
+    const float2 pair = {output.at(half, i), output.at(half, i + 1)};
     const int step = Output::column_step(i);
-    if (step < width - column) store_global(address + (column + step) * sizeof(float), pair);
+    if (step < width - column) store_global(own + step * sizeof(float), pair);
   }
 }
 
@@ -79,27 +80,25 @@ WAVEATTN_FN void write_result(Output& output, const Softmax& softmax, const Call
       factors[half] = totals[half].normaliser_for(own) * Softmax::kOutputUnit;
     });
   }
+  output.for_each([&](float& value, int half, int) { value *= factors[half]; });
 
   if (args.grid.splits > 1) {
     const SplitWorkspace workspace(args);
     for_both_rows([&](int half) {
       const u64 row =
           workspace.row_number(args, batch, first_token + rows[half].query, rows[half].head);
-      store_split_row(output, half, factors[half], workspace.output_address(row, split),
-                      width(half));
+      store_split_row(output, half, workspace.output_address(row, split), width(half));
       const float2 denominator = {totals[half].top, totals[half].weight};
       if (leads(half)) store_global(workspace.denominator_address(row, split), denominator);
     });
     return;
   }
   if (!kGeneral || args.grid.wide_out) {
-    for_both_rows([&](int half) {
-      store_aligned_row(output, half, factors[half], address(args.out, half), width(half));
-    });
+    for_both_rows(
+        [&](int half) { store_aligned_row(output, half, address(args.out, half), width(half)); });
   } else {
     for_both_rows([&](int half) {
-      store_strided_row(output, half, factors[half], address(args.out, half), args.out.element,
-                        width(half));
+      store_strided_row(output, half, address(args.out, half), args.out.element, width(half));
     });
   }
   if (args.lse.address) {

@@ -86,7 +86,14 @@ WAVEATTN_FN T from_lane_xor(T value, int mask) {
   return __shfl_xor_sync(kAllLanes, value, mask);
 }
 
-WAVEATTN_FN int lane_index() { return threadIdx.x % kWarpThreads; }
+// Read afresh each time, or what rare paths derive from it would fill registers for a whole loop.
+WAVEATTN_FN int lane_index() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarpThreads);
+  return lane;
+}
+
 WAVEATTN_FN int index_in_group() { return threadIdx.x % kGroupThreads; }
 WAVEATTN_FN int warp_index() { return warp_uniform(threadIdx.x / kWarpThreads); }
 WAVEATTN_FN int group_index() { return warp_uniform(threadIdx.x / kGroupThreads); }
