@@ -53,7 +53,7 @@ fn table() -> Vec<Variant> {
         },
         prefill(256, 80, 2),
         decode(64, 128, 6),
-        decode(128, 64, 6),
+        decode(128, 64, 3),
         decode(256, 64, 3),
         general(64, 6),
         general(128, 6),

@@ -16,9 +16,9 @@ constexpr bool kMovesRegisters = kConsumers > 1;
 template <class Signals>
 WAVEATTN_FN void init_ring(Signals& signals, const Call& call) {
   if (call.uses_tma()) {
-    signals.ring().init_barriers(threadIdx.x);
+    signals.ring().init_barriers(lane_index());
   } else {
-    signals.ring().init_barriers_cpasync(threadIdx.x);
+    signals.ring().init_barriers_cpasync(lane_index());
   }
 }
 
@@ -35,23 +35,33 @@ WAVEATTN_FN void clear_padding(const Call& call, Shared& shared, int consumer) {
   fence_async_proxy();
 }
 
-WAVEATTN_FN void set_up(const Call& call, Shared& shared) {
-  if (threadIdx.x == kWarpThreads) {
-    const int loaders = call.uses_tma() ? kTmaWarps * kWarpThreads : kGroupThreads;
-    shared.work_ring().init_barriers(1, loaders + kConsumers * kGroupThreads);
-    if (call.uses_tma()) {
+// Every step waits on cold memory and all of a short call waits on them, so each has its own warp.
+WAVEATTN_FN void set_up(const Call& call, Shared& shared, Scheduler& scheduler) {
+  const int warp = warp_index();
+  if (warp == 0) {
+    if (lane_index() == 0) scheduler.find_next(call, shared.work[0]);
+  } else if (warp == 1) {
+    if (lane_index() == 0) {
+      const int loaders = call.uses_tma() ? kTmaWarps * kWarpThreads : kGroupThreads;
+      shared.work_ring().init_barriers(1, loaders + kConsumers * kGroupThreads);
+      // This is for the job that warp 0 is finding, which no one reads before the barrier.
+      shared.work_ring().arrive_full(0);
+    }
+    for (auto& signals : shared.query_signals) init_ring(signals, call);
+  } else if (warp == 2) {
+    init_ring(shared.key_signals, call);
+    init_ring(shared.value_signals, call);
+  } else if (warp == 3) {
+    if (lane_index() == 0 && call.uses_tma()) {
       prefetch_tensor_map(call.maps.q.whole);
       prefetch_tensor_map(call.maps.k.whole);
       prefetch_tensor_map(call.maps.v.whole);
     }
+  } else {
+    clear_padding(call, shared, group_index() - 1);
   }
-  for (auto& signals : shared.query_signals) init_ring(signals, call);
-  init_ring(shared.key_signals, call);
-  init_ring(shared.value_signals, call);
   mbarrier_init_fence();
-
-  if (const int consumer = group_index() - 1; consumer >= 0) clear_padding(call, shared, consumer);
-  // No thread may use a signal before it is initialised, or a tile before its padding is cleared.
+  // No thread may use a signal, a tile or the first job before it is initialised.
   barrier();
 }
 
@@ -62,12 +72,13 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
   extern __shared__ __align__(alignof(Shared)) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const Call call{maps, args, tiling};
-  set_up(call, shared);
+  Scheduler scheduler;
+  set_up(call, shared, scheduler);
   allow_next_kernel();
 
   if (const int group = group_index(); group == 0) {
     if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
-    produce(call, shared);
+    produce(call, shared, scheduler);
   } else {
     if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
     Consumer(call, shared, group - 1).run();

@@ -39,12 +39,10 @@ struct TmaLoader {
       return BoxOrigin{panel * kPanelColumns, work.first_head, token, batch};
     };
     if (lane_index() == 0) {
-      if (!kQueriesInRegisters) {
-        // The slot comes free only just before it is needed again.
-        for_each_panel<QueryTile>(call.maps.q, chunks, [&](int panel, const TensorMap& map) {
-          tma_prefetch(map, origin(panel));
-        });
-      }
+      // The slot may come free only just before it is needed again.
+      for_each_panel<QueryTile>(call.maps.q, chunks, [&](int panel, const TensorMap& map) {
+        tma_prefetch(map, origin(panel));
+      });
       const int rows = tiling.group_tokens * tiling.packed_heads;
       ring.producer_wait_for_empty(state, rows * chunks * sizeof(Chunk));
       for_each_panel<QueryTile>(call.maps.q, chunks, [&](int panel, const TensorMap& map) {

@@ -12,19 +12,13 @@ enum Duty { kLoadKeys = 1, kLoadValues = 2, kLoadQueries = 4 };
 constexpr int kTmaWarps = 3;
 
 template <int kDuties, class Loader>
-WAVEATTN_FN void load_jobs(const Call& call, Shared& shared) {
+WAVEATTN_FN void load_jobs(const Call& call, Shared& shared, Scheduler scheduler) {
   const Loader loader{call};
-  Scheduler scheduler;
   WorkReader reader{shared};
   auto query_state = shared.query_signals[0].ring().start();
   auto key_state = shared.key_signals.ring().start();
   auto value_state = shared.value_signals.ring().start();
   for (;;) {
-    // Taking a job only when the last one's keys are under way keeps the blocks balanced.
-    if (kDuties & kLoadKeys && index_in_group() == 0) {
-      scheduler.publish_next(call, shared, reader.state);
-    }
-    syncwarp();
     const int slot = reader.next();
     const Work& work = shared.work[slot];
     if (!work.exists()) return;
@@ -50,22 +44,27 @@ WAVEATTN_FN void load_jobs(const Call& call, Shared& shared) {
       }
     }
     reader.release(slot);
+    // Taking a job only when the last one's keys are under way keeps the blocks balanced.
+    if (kDuties & kLoadKeys && index_in_group() == 0) {
+      scheduler.publish_next(call, shared, reader.state);
+    }
+    syncwarp();
   }
 }
 
-WAVEATTN_FN void produce(const Call& call, Shared& shared) {
+WAVEATTN_FN void produce(const Call& call, Shared& shared, Scheduler scheduler) {
   if (!call.uses_tma()) {
-    load_jobs<kLoadQueries | kLoadKeys | kLoadValues, GatherLoader>(call, shared);
+    load_jobs<kLoadQueries | kLoadKeys | kLoadValues, GatherLoader>(call, shared, scheduler);
     cp_async_wait_all();
     return;
   }
   const int warp = warp_index();
   if (warp == 0) {
-    load_jobs<kLoadKeys, TmaLoader>(call, shared);
+    load_jobs<kLoadKeys, TmaLoader>(call, shared, scheduler);
   } else if (warp == 1) {
-    load_jobs<kLoadValues, TmaLoader>(call, shared);
+    load_jobs<kLoadValues, TmaLoader>(call, shared, scheduler);
   } else if (warp == 2) {
-    load_jobs<kLoadQueries, TmaLoader>(call, shared);
+    load_jobs<kLoadQueries, TmaLoader>(call, shared, scheduler);
   }
 }
 

@@ -54,23 +54,26 @@ WAVEATTN_FN Work describe_work(const Call& call, u32 index) {
           unmasked, first_foreign_row};
 }
 
-// One thread of a block runs this.
+// Thread 0 of a block runs this.
 struct Scheduler {
   int index = -1;
 
-  // `state` is that of this thread's own reader, which saves registers. A writer is a lap ahead.
-  WAVEATTN_FN void publish_next(const Call& call, Shared& shared, RingState<kWorkStages> state) {
-    shared.work_ring().wait_empty(state.stage, state.phase + 1);
-    Work& work = shared.work[state.stage];
+  WAVEATTN_FN void find_next(const Call& call, Work& work) {
     do {
       advance(call.tiling);
       if (index >= call.tiling.jobs) {
         work.tiles = {0, 0};
-        break;
+        return;
       }
       work = describe_work(call, index);
       // The numbering of a packed batch leaves some tiles without rows.
     } while (work.first_query >= work.sequence.queries.count);
+  }
+
+  // `state` is that of this thread's own reader, which saves registers. A writer is a lap ahead.
+  WAVEATTN_FN void publish_next(const Call& call, Shared& shared, RingState<kWorkStages> state) {
+    shared.work_ring().wait_empty(state.stage, state.phase + 1);
+    find_next(call, shared.work[state.stage]);
     shared.work_ring().arrive_full(state.stage);
   }
 
