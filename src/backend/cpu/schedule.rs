@@ -10,8 +10,9 @@ use super::decode::MAX_DECODE_ROWS;
 use super::sequence::Sequence;
 use crate::args::AttentionArgs;
 
-/// A block's queries and outputs stay in the second-level cache, with room for tiles beside them.
-const BLOCK_FLOATS: usize = 64 << 10;
+/// Bounds a block's queries and outputs. A larger block stages the keys fewer times, which is worth
+/// more than staying in a small second-level cache.
+const BLOCK_FLOATS: usize = 128 << 10;
 const MAX_BLOCK_ROWS: usize = 512;
 /// Enough tasks for each thread that all finish at about the same time.
 const TASKS_PER_THREAD: usize = 4;

@@ -5,6 +5,7 @@
 //! the softmax never works across lanes. Each tile of K and V is staged once for all the panels of
 //! a block, which leaves the products blind to types, strides and pages.
 
+mod register_tile;
 mod step;
 
 use std::ops::Range;
@@ -14,20 +15,25 @@ use super::block::Block;
 use super::partial::{Totals, partial_len};
 use super::prefetch::Upcoming;
 use super::product::Product;
+use super::schedule::pieces;
 use super::scratch::{self, carve, odd_lines, whole_lines};
 use super::sequence::{HeadTile, MAX_TILE_KEYS};
 use super::simd::math::transpose;
 use super::simd::{MAX_LANES, Simd, vectorized};
 use crate::args::AttentionArgs;
 
+/// Keys are staged in slabs of this many words each, which makes their stride a constant.
+const SLAB_WORDS: usize = 64;
+
 /// The sizes of the staged tiles, in words.
 #[derive(Clone, Copy)]
 struct Shape {
     /// Of a query or a key.
     depth: usize,
-    k_stride: usize,
+    q_stride: usize,
+    slab_stride: usize,
     head_dim_v: usize,
-    /// The head size of V in whole register tiles, and then in whole lines.
+    /// As many as a partial result has floats, which is also enough for whole register tiles.
     out_rows: usize,
     v_stride: usize,
 }
@@ -36,7 +42,7 @@ pub(super) struct Prefill<'a, P> {
     product: P,
     block: &'a Block<'a>,
     shape: Shape,
-    /// `[key][depth]`.
+    /// `[slab][key][depth]`.
     k: &'a mut [f32],
     /// `[word of keys][element]`.
     v: &'a mut [f32],
@@ -56,7 +62,7 @@ struct Panel<'a> {
     rows: Range<usize>,
     /// `[depth][query]`.
     q: &'a mut [f32],
-    /// `[element][query]`.
+    /// `[element][query]`, in the memory of the panel's results.
     out: &'a mut [f32],
     max: &'a mut [f32],
     sum: &'a mut [f32],
@@ -70,31 +76,38 @@ impl<P: Product> Prefill<'_, P> {
     /// Whole register tiles and whole cache lines.
     const TILE_KEYS: usize = MAX_TILE_KEYS - MAX_TILE_KEYS % (MAX_LANES * Self::ROWS);
 
+    /// A register tile may reach past the last key.
+    fn staged_keys(args: &AttentionArgs) -> usize {
+        Self::TILE_KEYS.min(args.sequences.len_k as usize) + Self::ROWS
+    }
+
     fn shape(args: &AttentionArgs) -> Shape {
         let depth = (args.head_dim as usize).div_ceil(P::PER_WORD);
         let head_dim_v = args.head_dim_v as usize;
-        let out_rows = whole_lines(head_dim_v.next_multiple_of(Self::ROWS));
+        let out_rows = partial_len(args);
         Shape {
             depth,
-            k_stride: odd_lines(depth),
+            q_stride: odd_lines(depth),
+            slab_stride: odd_lines(Self::staged_keys(args) * SLAB_WORDS),
             head_dim_v,
             out_rows,
-            v_stride: odd_lines(out_rows),
+            v_stride: odd_lines(head_dim_v + Self::ROWS - 1),
         }
     }
 
-    fn panel_sizes(shape: Shape) -> [usize; 4] {
-        [whole_lines(shape.depth), shape.out_rows, 1, 1].map(|rows| rows * Self::PANEL)
+    fn panel_sizes(shape: Shape) -> [usize; 3] {
+        [whole_lines(shape.depth), 1, 1].map(|rows| rows * Self::PANEL)
     }
 
     fn buffer_sizes(args: &AttentionArgs, rows: usize) -> [usize; 6] {
-        let shape = Self::shape(args);
-        // A register tile may reach past the last key, and queries pass through K's buffer.
-        let keys = Self::TILE_KEYS.min(args.sequences.len_k as usize) + Self::ROWS;
+        let (shape, keys) = (Self::shape(args), Self::staged_keys(args));
         [
             rows.div_ceil(Self::PANEL) * scratch::total(&Self::panel_sizes(shape)),
-            keys.max(Self::PANEL) * shape.k_stride,
-            keys.div_ceil(P::PER_WORD) * shape.v_stride,
+            // Queries pass through K's buffer.
+            (shape.depth.div_ceil(SLAB_WORDS) * shape.slab_stride)
+                .max(Self::PANEL * shape.q_stride),
+            // Outputs pass through V's.
+            (keys.div_ceil(P::PER_WORD) * shape.v_stride).max(shape.out_rows * Self::PANEL),
             keys * Self::PANEL,
             Self::PANEL * BIAS_STRIDE,
             BIAS_STRIDE * Self::PANEL,
@@ -130,7 +143,7 @@ impl<P: Product> Prefill<'_, P> {
             transposed_bias,
             upcoming: &mut Upcoming::new(),
         };
-        for panel in Self::panels(block, shape, panels) {
+        for panel in Self::panels(block, shape, panels, results) {
             kernel.begin(panel);
         }
         // Tiles keep their places whatever the block is, so that its size does not change the bits.
@@ -139,18 +152,17 @@ impl<P: Product> Prefill<'_, P> {
         for start in (first..seen.end).step_by(Self::TILE_KEYS) {
             let tile = start..seen.end.min(start + Self::TILE_KEYS);
             let following = tile.end..seen.end.min(tile.end + Self::TILE_KEYS);
-            kernel.attend_tile(panels, tile, following, next);
+            kernel.attend_tile([panels, results], tile, following, next);
         }
-        let results = results.chunks_exact_mut(Self::PANEL * partial_len(block.args()));
-        for (panel, results) in Self::panels(block, shape, panels).zip(results) {
-            kernel.end(panel, results);
+        for panel in Self::panels(block, shape, panels, results) {
+            kernel.end(panel);
         }
     }
 
     /// Stages a tile of keys and takes it through every panel, prefetching what comes after it.
     fn attend_tile(
         &mut self,
-        panels: &mut [f32],
+        [panels, results]: [&mut [f32]; 2],
         tile: Range<usize>,
         following: Range<usize>,
         next: Option<&Block<'_>>,
@@ -171,7 +183,7 @@ impl<P: Product> Prefill<'_, P> {
                 .upcoming
                 .expect_tile(block, following.clone(), all_steps),
         }
-        for panel in Self::panels(block, shape, panels) {
+        for panel in Self::panels(block, shape, panels, results) {
             let (first, keys) = match panel.rows.end < block.rows.end {
                 true => (panel.rows.end, tile.clone()),
                 false => (block.rows.start, following.clone()),
@@ -190,20 +202,25 @@ impl<P: Product> Prefill<'_, P> {
         block: &Block<'_>,
         shape: Shape,
         memory: &'p mut [f32],
+        results: &'p mut [f32],
     ) -> impl Iterator<Item = Panel<'p>> {
         let (sizes, rows) = (Self::panel_sizes(shape), block.rows.clone());
         let starts = rows.clone().step_by(Self::PANEL);
         let memory = memory.chunks_exact_mut(scratch::total(&sizes));
-        starts.zip(memory).map(move |(start, memory)| {
-            let [q, out, max, sum] = carve(memory, sizes);
-            Panel {
-                rows: start..rows.end.min(start + Self::PANEL),
-                q,
-                out,
-                max,
-                sum,
-            }
-        })
+        let outs = results.chunks_exact_mut(shape.out_rows * Self::PANEL);
+        starts
+            .zip(memory)
+            .zip(outs)
+            .map(move |((start, memory), out)| {
+                let [q, max, sum] = carve(memory, sizes);
+                Panel {
+                    rows: start..rows.end.min(start + Self::PANEL),
+                    q,
+                    out,
+                    max,
+                    sum,
+                }
+            })
     }
 
     /// The keys among `keys` that `rows` may see, widened to whole words.
@@ -218,7 +235,7 @@ impl<P: Product> Prefill<'_, P> {
     }
 
     fn begin(&mut self, panel: Panel<'_>) {
-        let (product, block, stride) = (self.product, self.block, self.shape.k_stride);
+        let (product, block, stride) = (self.product, self.block, self.shape.q_stride);
         let depth = self.shape.depth.next_multiple_of(Self::LANES);
         let (staged, unused) =
             self.k[..Self::PANEL * stride].split_at_mut(panel.rows.len() * stride);
@@ -237,16 +254,16 @@ impl<P: Product> Prefill<'_, P> {
         panel.sum.fill(0.0);
     }
 
-    fn end(&self, panel: Panel<'_>, results: &mut [f32]) {
-        let len = partial_len(self.block.args());
-        let size = [
-            self.shape.head_dim_v.next_multiple_of(Self::LANES),
-            Self::PANEL,
-        ];
+    fn end(&mut self, panel: Panel<'_>) {
+        let (results, len) = (panel.out, self.shape.out_rows);
+        let elements = self.shape.head_dim_v.next_multiple_of(Self::LANES);
+        let out = &mut self.v[..elements * Self::PANEL];
+        out.copy_from_slice(&results[..out.len()]);
+        let size = [elements, Self::PANEL];
         transpose(
             self.product.simd(),
             size,
-            (panel.out, Self::PANEL),
+            (out, Self::PANEL),
             (results, len),
         );
         for ((result, &max), &sum) in results
@@ -259,13 +276,20 @@ impl<P: Product> Prefill<'_, P> {
     }
 
     fn stage_keys(&mut self, keys: HeadTile<'_>) {
-        let (product, staged) = (self.product, self.k.chunks_exact_mut(self.shape.k_stride));
-        let depth = self.shape.depth.next_multiple_of(Self::LANES);
+        let (product, shape, staged) = (self.product, self.shape, &mut *self.k);
         self.k_is_finite = None;
         vectorized!(
             product,
-            for (key, words) in (0..keys.keys()).zip(staged) {
-                product.stage(keys.row(key), 1.0, &mut words[..depth]);
+            for key in 0..keys.keys() {
+                let row = keys.row(key);
+                for (slab, elements) in pieces(0..row.len(), SLAB_WORDS * P::PER_WORD).enumerate() {
+                    let width = elements
+                        .len()
+                        .div_ceil(P::PER_WORD)
+                        .next_multiple_of(Self::LANES);
+                    let words = &mut staged[slab * shape.slab_stride + key * SLAB_WORDS..][..width];
+                    product.stage(row.slice(elements), 1.0, words);
+                }
             }
         )
     }

@@ -2,19 +2,14 @@
 
 use std::ops::Range;
 
-use super::{Panel, Prefill, Shape};
+use super::register_tile::{MAX_VECTORS, Matrix, PerQuery};
+use super::{Panel, Prefill, SLAB_WORDS};
 use crate::backend::cpu::bias::{self, BIAS_STRIDE, Effect};
-use crate::backend::cpu::product::{Product, Vector};
+use crate::backend::cpu::product::Product;
+use crate::backend::cpu::schedule::pieces;
 use crate::backend::cpu::sequence::HeadTile;
 use crate::backend::cpu::simd::math::{EXP2, log_weight, origin, transpose};
 use crate::backend::cpu::simd::{Simd, vectorized};
-
-/// Bounds on [`Simd::REGISTER_ROWS`] and [`Simd::PANEL_VECTORS`], which cannot size arrays.
-const MAX_ROWS: usize = 8;
-const MAX_VECTORS: usize = 4;
-
-/// A value for each query of a panel.
-type PerQuery<P> = [Vector<P>; MAX_VECTORS];
 
 impl<P: Product> Prefill<'_, P> {
     pub(super) fn step(&mut self, mut panel: Panel<'_>, tile: &Range<usize>, values: HeadTile<'_>) {
@@ -45,24 +40,21 @@ impl<P: Product> Prefill<'_, P> {
 
     /// `scores = K Q`.
     fn multiply_keys(&mut self, panel: &Panel<'_>, keys: &Range<usize>) {
-        let (product, simd, shape) = (self.product, self.product.simd(), self.shape);
-        let (k, q) = (&self.k[keys.start * shape.k_stride..], &*panel.q);
-        let upcoming = &mut *self.upcoming;
-        let scores = &mut self.scores[..keys.len().next_multiple_of(Self::ROWS) * Self::PANEL];
-        vectorized!(
-            product,
-            for (i, scores) in scores
-                .chunks_exact_mut(Self::ROWS * Self::PANEL)
-                .enumerate()
-            {
-                upcoming.step();
-                let k = &k[i * Self::ROWS * shape.k_stride..];
-                let sums = Self::multiply(product, k, [shape.k_stride, 1], q, shape.depth);
-                for (i, scores) in scores.chunks_exact_mut(Self::LANES).enumerate() {
-                    simd.store(scores, sums[i / Self::VECTORS][i % Self::VECTORS]);
-                }
-            }
-        )
+        let (product, shape) = (self.product, self.shape);
+        let (words, rows) = (&self.k[keys.start * SLAB_WORDS..], keys.len());
+        let (q, scores, upcoming) = (&*panel.q, &mut *self.scores, &mut *self.upcoming);
+        vectorized!(product, {
+            let k = Matrix {
+                words,
+                rows,
+                row_stride: SLAB_WORDS,
+                depth: shape.depth,
+                depth_stride: 1,
+                slab_depth: SLAB_WORDS,
+                slab_stride: shape.slab_stride,
+            };
+            Self::multiply(product, k, q, scores, upcoming, |_, _, dot| dot)
+        })
     }
 
     fn apply_bias(&mut self, effect: Effect, keys: usize) {
@@ -127,36 +119,41 @@ impl<P: Product> Prefill<'_, P> {
         rescale: PerQuery<P>,
     ) {
         let (product, simd, shape) = (self.product, self.product.simd(), self.shape);
-        let v = &self.v[keys.start / P::PER_WORD * shape.v_stride..];
-        let (weights, words) = (&*self.scores, keys.len().div_ceil(P::PER_WORD));
-        let upcoming = &mut *self.upcoming;
-        let out = &mut panel.out[..shape.head_dim_v.next_multiple_of(Self::ROWS) * Self::PANEL];
-        vectorized!(
-            product,
-            for (i, out) in out.chunks_exact_mut(Self::ROWS * Self::PANEL).enumerate() {
-                upcoming.step();
-                let v = &v[i * Self::ROWS..];
-                let sums = Self::multiply(product, v, [1, shape.v_stride], weights, words);
-                for (i, out) in out.chunks_exact_mut(Self::LANES).enumerate() {
-                    let (row, vector) = (i / Self::VECTORS, i % Self::VECTORS);
-                    simd.store(
-                        out,
-                        simd.mul_add(simd.load(out), rescale[vector], sums[row][vector]),
-                    );
-                }
-            }
-        )
+        let words = &self.v[keys.start / P::PER_WORD * shape.v_stride..];
+        let depth = keys.len().div_ceil(P::PER_WORD);
+        let (weights, out, upcoming) = (&*self.scores, &mut *panel.out, &mut *self.upcoming);
+        vectorized!(product, {
+            let v = Matrix {
+                words,
+                rows: shape.head_dim_v,
+                row_stride: 1,
+                depth,
+                depth_stride: shape.v_stride,
+                slab_depth: Self::TILE_KEYS,
+                slab_stride: 0,
+            };
+            Self::multiply(
+                product,
+                v,
+                weights,
+                out,
+                upcoming,
+                #[inline(always)]
+                |vector, old, new| simd.mul_add(old, rescale[vector], new),
+            )
+        })
     }
 
     fn all_are_finite(&mut self, panel: &Panel<'_>, keys: usize) -> bool {
-        let (
-            product,
-            Shape {
-                depth, k_stride, ..
-            },
-        ) = (self.product, self.shape);
-        let look = || is_finite(product, &self.k[..keys * k_stride], k_stride, depth);
-        let q = &panel.q[..depth * Self::PANEL];
+        let (product, shape) = (self.product, self.shape);
+        let look = || {
+            let mut slabs =
+                pieces(0..shape.depth, SLAB_WORDS).zip(self.k.chunks(shape.slab_stride));
+            slabs.all(|(words, slab)| {
+                is_finite(product, &slab[..keys * SLAB_WORDS], SLAB_WORDS, words.len())
+            })
+        };
+        let q = &panel.q[..shape.depth * Self::PANEL];
         *self.k_is_finite.get_or_insert_with(look)
             && self.values_are_finite(keys)
             && is_finite(product, q, q.len(), q.len())
@@ -187,45 +184,6 @@ impl<P: Product> Prefill<'_, P> {
             panel.out[element * Self::PANEL + row] += value;
         });
         self.stage_values(values);
-    }
-
-    #[inline(always)]
-    fn load(simd: P::Simd, from: &[f32]) -> PerQuery<P> {
-        let from = &from[..Self::PANEL];
-        let mut vectors = [simd.splat(0.0); MAX_VECTORS];
-        for (i, vector) in vectors[..Self::VECTORS].iter_mut().enumerate() {
-            *vector = simd.load(&from[i * Self::LANES..]);
-        }
-        vectors
-    }
-
-    /// A register tile of `matrix * panel`, where `panel` is `[depth][query]`, and the matrix's
-    /// strides are along its rows and its depth.
-    #[inline(always)]
-    fn multiply(
-        product: P,
-        matrix: &[f32],
-        [row_stride, depth_stride]: [usize; 2],
-        panel: &[f32],
-        depth: usize,
-    ) -> [PerQuery<P>; MAX_ROWS] {
-        let simd = product.simd();
-        let matrix = &matrix[..=(Self::ROWS - 1) * row_stride + (depth - 1) * depth_stride];
-        let mut sums = [[simd.splat(0.0); MAX_VECTORS]; MAX_ROWS];
-        for (step, words) in panel[..depth * Self::PANEL]
-            .chunks_exact(Self::PANEL)
-            .enumerate()
-        {
-            let words = Self::load(simd, words);
-            for (row, sums) in sums[..Self::ROWS].iter_mut().enumerate() {
-                // SAFETY: `matrix` was cut to end at the last row's last step.
-                let word = unsafe { *matrix.get_unchecked(row * row_stride + step * depth_stride) };
-                for i in 0..Self::VECTORS {
-                    sums[i] = product.accumulate(simd.splat(word), words[i], sums[i]);
-                }
-            }
-        }
-        sums
     }
 }
 

@@ -43,8 +43,9 @@ impl Simd for Avx2 {
         fn exp2(x: V, coefficients: &[f32]) -> V {
             let x = _mm256_max_ps(_mm256_set1_ps(-127.0), x);
             let floor = _mm256_floor_ps(x);
-            let exponent = _mm256_add_epi32(_mm256_cvtps_epi32(floor), _mm256_set1_epi32(127));
-            let power = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(exponent));
+            // Floats from 2^23 up are whole, so this sum has the biased exponent in its low bits.
+            let exponent = _mm256_add_ps(floor, _mm256_set1_ps(8_388_608.0 + 127.0));
+            let power = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(exponent)));
             _mm256_mul_ps(polynomial(Avx2(()), _mm256_sub_ps(x, floor), coefficients), power)
         }
         fn zip(a: V, b: V) -> [V; 2] {
