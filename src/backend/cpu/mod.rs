@@ -6,6 +6,7 @@ mod block;
 mod decode;
 mod info;
 mod launch;
+mod memory;
 mod merge;
 mod partial;
 mod paths;
@@ -18,7 +19,6 @@ mod scratch;
 mod sequence;
 mod simd;
 
-use std::alloc::{self, Layout};
 use std::ptr;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
@@ -27,9 +27,6 @@ use super::{Backend, Handle, Prepared};
 use crate::args::{AppendArgs, MergeArgs};
 use crate::problem::Problem;
 use crate::{DeviceId, DeviceInfo, Error, Result};
-
-/// The largest alignment at which zeroed pages come from the system untouched.
-const ALIGNMENT: usize = 16;
 
 /// An event is the nanoseconds since this instant.
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
@@ -62,28 +59,14 @@ impl Backend for Cpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
-        let no_memory = || Error::OutOfMemory {
-            device: DeviceId::Cpu,
-            bytes,
-        };
-        let layout = Layout::from_size_align(bytes, ALIGNMENT).map_err(|_| no_memory())?;
-        // SAFETY: the size is not zero, as the trait promises.
-        let memory = unsafe { alloc::alloc_zeroed(layout) };
-        if memory.is_null() {
-            Err(no_memory())
-        } else {
-            Ok(memory.expose_provenance() as u64)
-        }
+        let device = DeviceId::Cpu;
+        let buffer = memory::allocate(bytes).ok_or(Error::OutOfMemory { device, bytes })?;
+        Ok(buffer.expose_provenance() as u64)
     }
 
     unsafe fn free(&self, address: u64, bytes: usize) {
-        // SAFETY: `allocate` made this memory, with this layout.
-        unsafe {
-            alloc::dealloc(
-                pointer(address),
-                Layout::from_size_align_unchecked(bytes, ALIGNMENT),
-            )
-        }
+        // SAFETY: the caller vouches that `allocate` gave this address for this size.
+        unsafe { memory::free(pointer(address), bytes) }
     }
 
     unsafe fn upload(&self, _: Handle, address: u64, data: &[u8]) -> Result<()> {
