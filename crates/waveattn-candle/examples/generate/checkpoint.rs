@@ -1,12 +1,12 @@
 //! A model's files, from a folder or from the Hugging Face hub.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs, io};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
-use hf_hub::api::sync::ApiBuilder;
 use minijinja::{Environment, context};
 use serde::de::DeserializeOwned;
 use tokenizers::Tokenizer;
@@ -56,13 +56,41 @@ impl Checkpoint<'_> {
         if Path::new(model).is_dir() {
             return Ok(Path::new(model).join(name));
         }
-        let fetched = ApiBuilder::from_env()
-            .build()?
-            .model(model.into())
-            .get(name);
-        fetched
-            .with_context(|| format!("{model} is no folder, and the hub did not give its {name}"))
+        let is_name = |part: &str| !part.is_empty() && !part.starts_with('.');
+        ensure!(
+            model.split('/').all(is_name),
+            "{model} is no folder, and no name of a model"
+        );
+        let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from);
+        let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
+        let folder = cache
+            .context("there is no home folder")?
+            .join("waveattn/models")
+            .join(model);
+        if !folder.join(name).exists() {
+            download(model, name, &folder).with_context(|| {
+                format!("{model} is no folder, and the hub did not give its {name}")
+            })?;
+        }
+        Ok(folder.join(name))
     }
+}
+
+/// One plain request, which mirrors answer too. The `hf-hub` crate needs headers that some lack.
+fn download(model: &str, name: &str, folder: &Path) -> Result<()> {
+    let hub = env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+    let url = format!("{}/{model}/resolve/main/{name}", hub.trim_end_matches('/'));
+    eprintln!("downloading {url}");
+    let agent = ureq::builder()
+        .try_proxy_from_env(true)
+        .timeout_read(Duration::from_secs(300));
+    let mut body = agent.build().get(&url).call()?.into_reader();
+    fs::create_dir_all(folder)?;
+    // A download that is cut short must not pass for the file.
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    io::copy(&mut body, &mut draft)?;
+    draft.persist(folder.join(name))?;
+    Ok(())
 }
 
 #[derive(serde::Deserialize)]

@@ -174,9 +174,6 @@ pub const PRETRAINED_TESTS: &[Test] = &[("smollm2_decodes_as_with_candle", smoll
 fn smollm2(place: &Place) -> Result<()> {
     use crate::checkpoint::{Checkpoint, DEFAULT_MODEL};
 
-    // The hub's cache refuses a second download of a file that is on its way.
-    static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _turn = ONE_AT_A_TIME.lock();
     let name = std::env::var("WAVEATTN_MODEL").unwrap_or(DEFAULT_MODEL.into());
     let checkpoint = Checkpoint(&name);
     let chat = checkpoint.chat()?;
