@@ -92,9 +92,9 @@ shared_structs! {
         bottom_right: i32,
         lower: i32,
         upper: i32,
-        /// The query offset, clamped to `FAR`.
+        /// The query offset, clamped to where the queries are just past all the keys or before them.
         offset: i32,
-        /// What the clamp cut from the offset's magnitude.
+        /// What the clamp cut from the offset's magnitude, or 0 without ALiBi.
         excess: f32,
     }
 

@@ -69,6 +69,7 @@ WAVEATTN_FN void write_result(Output& output, const Softmax& softmax, const Call
   Denominator totals[2] = {softmax.denominator(0), softmax.denominator(1)};
   float factors[2];
   for_both_rows([&](int half) {
+    if (kGeneral) totals[half].top -= shared_alibi_bias(args, rows[half].head);
     const float inverse = fast_reciprocal(totals[half].weight) * Softmax::kOutputUnit;
     factors[half] = totals[half].weight == 0 ? 0 : inverse;
   });

@@ -41,10 +41,11 @@ struct Visibility {
     return seen_by_any(last_query, first_query);
   }
 
-  // ALiBi's `|position - (key + further)|`. Keys that differ only in `further` share a conversion.
+  // ALiBi's `|position - (key + further)|`, without the band's excess. Keys that differ only in
+  // `further` share a conversion.
   WAVEATTN_FN float distance(int query, int key, int further = 0) const {
     const float to_key = static_cast<float>(query + shift + band.offset - key);
-    return float_abs(to_key - static_cast<float>(further)) + band.excess;
+    return float_abs(to_key - static_cast<float>(further));
   }
 };
 

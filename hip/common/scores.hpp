@@ -12,6 +12,13 @@ WAVEATTN_FN bool modifies_scores(const AttentionArgs& args) {
   return !foldable || args.softcap != 0 || args.alibi_slopes.address || args.mask.address;
 }
 
+// The part of ALiBi's bias that all of a head's keys share. It is taken off a row's top score at
+// the end, since beside it f32 might not tell the scores apart.
+WAVEATTN_FN float shared_alibi_bias(const AttentionArgs& args, int head) {
+  if (args.band.excess == 0) return 0;
+  return args.band.excess * load_float(entry_address(args.alibi_slopes, head), args.alibi_dtype);
+}
+
 // Below this `|score / cap|` the exponential form of tanh cancels, and its series' next term is
 // under an ulp.
 constexpr float kSoftCapSeriesLimit = 0.3f;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/merge.hpp"
+#include "common/scores.hpp"
 #include "rdna/wmma.hpp"
 #include "rdna/work.hpp"
 
@@ -75,6 +76,7 @@ WAVEATTN_FN void store_row(const Work& work, Row row, Denominator keys, float sc
                            int first_column, const Accumulator (&sums)[kColumns]) {
   if (!row.exists) return;
   const AttentionArgs& args = work.args;
+  if (kGeneral) keys.top -= shared_alibi_bias(args, row.head);
   Denominator total = keys;
   if (args.sinks.address && work.place.split == 0) {
     const float sink = load_float(entry_address(args.sinks, row.head), args.sinks_dtype);

@@ -8,9 +8,12 @@ pub(crate) use bind::{dtype_code, lse_rows, rows, table};
 pub(crate) use indices::check_indices;
 pub(crate) use shapes::{expect_dtype, expect_shape};
 
-use crate::args::{AttentionArgs, Band, FAR};
+use crate::args::{AttentionArgs, Band, FAR, Sequences};
 use crate::layout::Axes;
 use crate::{DType, Error, Inputs, Layout, Options, Result, Schedule};
+
+/// Splits are merged by their top scores, which f32 rounds too coarsely beside more ALiBi distance.
+const MOST_SPLIT_EXCESS: f32 = (1 << 22) as f32;
 
 /// A valid call without its addresses.
 #[derive(Clone, Debug)]
@@ -26,7 +29,7 @@ impl Problem {
     pub fn new<T: AsRef<Layout>>(inputs: &Inputs<T>, options: &Options) -> Result<Self> {
         let layouts = inputs.try_map(|_, tensor| Ok(tensor.as_ref().clone()))?;
         let mut args = shapes::describe(&layouts)?;
-        args.band = band(options);
+        args.band = band(options, &args.sequences, layouts.alibi_slopes.is_some());
         args.scale = options
             .scale
             .unwrap_or(f64::from(args.head_dim).sqrt().recip() as f32);
@@ -43,10 +46,13 @@ impl Problem {
         if options.splits == Some(0) {
             return Err(Error::value("splits", 0, "must be at least 1"));
         }
+        let splits = (args.band.excess > MOST_SPLIT_EXCESS)
+            .then_some(1)
+            .or(options.splits);
         Ok(Problem {
             layouts,
             args,
-            splits: options.splits,
+            splits,
             schedule: options.schedule,
         })
     }
@@ -86,7 +92,7 @@ pub(crate) fn lse_shape(rows_shape: &[usize]) -> Axes<usize> {
 
 /// Folds the causal flag, the windows and the offset into two diagonals. Clamping them to `FAR`
 /// changes no query's keys.
-fn band(options: &Options) -> Band {
+fn band(options: &Options, sequences: &Sequences, has_alibi: bool) -> Band {
     let clamp = |distance: i128| distance.clamp((-FAR).into(), FAR.into()) as i32;
     let offset = i128::from(options.query_offset.unwrap_or(0));
     let right = if options.causal {
@@ -94,13 +100,15 @@ fn band(options: &Options) -> Band {
     } else {
         options.window_right
     };
+    let near = offset.clamp((-sequences.len_q).into(), sequences.len_k.into());
+    let excess = if has_alibi { (offset - near).abs() } else { 0 };
     Band {
         bottom_right: options.query_offset.is_none().into(),
         lower: options
             .window_left
             .map_or(-FAR, |left| clamp(offset - i128::from(left))),
         upper: right.map_or(FAR, |right| clamp(offset + i128::from(right))),
-        offset: clamp(offset),
-        excess: (offset - i128::from(clamp(offset))).abs() as f32,
+        offset: near as i32,
+        excess: excess as f32,
     }
 }

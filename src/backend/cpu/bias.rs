@@ -96,9 +96,9 @@ fn fill_row<S: Simd>(
     if let Some(slope) = block.alibi_slope(query) {
         let band = &block.args().band;
         let ahead = block.diagonal(query.token) + i64::from(band.offset) - keys.start as i64;
-        let (ahead, excess) = (ahead as f32, band.excess);
+        let ahead = ahead as f32;
         for (key, bias) in bias.iter_mut().enumerate() {
-            let added = *bias - slope * ((ahead - key as i32 as f32).abs() + excess);
+            let added = *bias - slope * (ahead - key as i32 as f32).abs();
             *bias = if *bias == HIDDEN {
                 HIDDEN
             } else {

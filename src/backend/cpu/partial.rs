@@ -106,6 +106,11 @@ pub(super) unsafe fn finish<S: Simd>(simd: S, block: &Block<'_>, results: &mut [
 #[inline(always)]
 fn with_sink(block: &Block<'_>, query: Query, mut totals: Totals) -> (Totals, f32) {
     totals.max *= block.scaling.to_score;
+    // Beside this part of ALiBi's bias, which all keys share, f32 might not tell the scores apart.
+    let excess = block.args().band.excess;
+    if let Some(slope) = block.alibi_slope(query).filter(|_| excess != 0.0) {
+        totals.max -= slope * excess;
+    }
     match block.sink(query) {
         Some(max) if max != f32::NEG_INFINITY => {
             let sink = Totals { max, sum: 1.0 };

@@ -15,7 +15,7 @@ const CHOSEN_KEYS: [usize; 2] = [3, KEYS - 2];
 type Make = fn(Recipe, &mut Rng) -> Case;
 
 pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
-    let situations: [(&str, Make); 17] = [
+    let situations: [(&str, Make); 20] = [
         ("before-all-keys", |recipe, rng| {
             before_all_keys(recipe).build(rng)
         }),
@@ -31,6 +31,15 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
             steered(recipe, f32::MAX, [1.0, 1.0], rng)
         }),
         ("huge-scores-capped", huge_scores_capped),
+        ("alibi-far-after", |recipe, rng| {
+            far_alibi(recipe, 1 << 30, None).build(rng)
+        }),
+        ("alibi-far-with-sinks", |recipe, rng| {
+            far_alibi(recipe, 1 << 30, Some(DType::F32)).build(rng)
+        }),
+        ("alibi-far-before", |recipe, rng| {
+            far_alibi(recipe, -1 << 33, None).build(rng)
+        }),
         ("nan-in-a-query", |recipe, rng| nan_in(recipe, "q", 1, rng)),
         ("nan-in-a-key", nan_in_a_key),
         ("nan-in-a-value", |recipe, rng| {
@@ -88,6 +97,16 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
 }
 
 /// The first two queries come before every key.
+/// The bias is so large that f32 cannot add a dot product to it.
+fn far_alibi(mut recipe: Recipe, offset: i64, sinks: Option<DType>) -> Recipe {
+    recipe.settings.query_offset = Some(offset);
+    Recipe {
+        alibi: Some(DType::F32),
+        sinks,
+        ..recipe
+    }
+}
+
 fn before_all_keys(mut recipe: Recipe) -> Recipe {
     (recipe.settings.causal, recipe.settings.query_offset) = (Some(true), Some(-2));
     recipe
