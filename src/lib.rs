@@ -59,4 +59,5 @@ pub use {half, ndarray};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/api.md")]
+#[doc = include_str!("../docs/migrating.md")]
 struct Manual;

@@ -1,5 +1,5 @@
-//! The table of Hopper kernels. The build script includes this file and compiles each row; the
-//! planner picks among the same rows.
+//! A row of the table of Hopper kernels. The build script includes this file and compiles each row;
+//! the planner picks among the same rows.
 
 /// The threads of a warp group, and the rows that it multiplies.
 pub const GROUP_THREADS: u32 = 128;

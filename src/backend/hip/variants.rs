@@ -144,7 +144,8 @@ pub fn variants(target: &str) -> Vec<Variant> {
             tile_keys: 64,
             ..d64[0]
         },
-        // Half the rows: for small grids, and for the smaller register file.
+        // Half the rows, for small grids. Also for the smaller register file, whose few waves then
+        // belong to twice as many workgroups, and so meet their barriers at different times.
         Variant { waves: 4, ..d64[0] },
         Variant {
             waves: 4,
