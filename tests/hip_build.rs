@@ -125,7 +125,13 @@ fn a_spill_draws_a_warning_or_where_they_are_denied_an_error() {
         ("WAVEATTN_HIP_COMPILER", &compiler),
         ("WAVEATTN_DENY_WARNINGS", "1"),
     ]);
-    assert!(!denied.succeeded && names_it(&denied.log), "{}", denied.log);
+    // It stops at the first spill, which may be in the utilities.
+    let is_error = |line: &str| line.starts_with("error: ") && line.contains("spills registers in");
+    assert!(
+        !denied.succeeded && denied.log.lines().any(is_error),
+        "{}",
+        denied.log
+    );
 }
 
 #[test]
