@@ -19,7 +19,7 @@ use super::schedule::pieces;
 use super::scratch::{self, carve, odd_lines, whole_lines};
 use super::sequence::{HeadTile, MAX_TILE_KEYS};
 use super::simd::math::transpose;
-use super::simd::{MAX_LANES, Simd, vectorized};
+use super::simd::{Simd, vectorized};
 use crate::args::AttentionArgs;
 
 /// Keys are staged in slabs of this many words each, which makes their stride a constant.
@@ -73,12 +73,10 @@ impl<P: Product> Prefill<'_, P> {
     const ROWS: usize = P::Simd::REGISTER_ROWS;
     const VECTORS: usize = P::Simd::PANEL_VECTORS;
     pub const PANEL: usize = Self::LANES * Self::VECTORS;
-    /// Whole register tiles and whole cache lines.
-    const TILE_KEYS: usize = MAX_TILE_KEYS - MAX_TILE_KEYS % (MAX_LANES * Self::ROWS);
 
     /// A register tile may reach past the last key.
     fn staged_keys(args: &AttentionArgs) -> usize {
-        Self::TILE_KEYS.min(args.sequences.len_k as usize) + Self::ROWS
+        MAX_TILE_KEYS.min(args.sequences.len_k as usize) + Self::ROWS
     }
 
     fn shape(args: &AttentionArgs) -> Shape {
@@ -148,10 +146,10 @@ impl<P: Product> Prefill<'_, P> {
         }
         // Tiles keep their places whatever the block is, so that its size does not change the bits.
         let seen = Self::seen(block, &block.rows, &keys);
-        let first = seen.start - (seen.start - keys.start) % Self::TILE_KEYS;
-        for start in (first..seen.end).step_by(Self::TILE_KEYS) {
-            let tile = start..seen.end.min(start + Self::TILE_KEYS);
-            let following = tile.end..seen.end.min(tile.end + Self::TILE_KEYS);
+        let first = seen.start - (seen.start - keys.start) % MAX_TILE_KEYS;
+        for start in (first..seen.end).step_by(MAX_TILE_KEYS) {
+            let tile = start..seen.end.min(start + MAX_TILE_KEYS);
+            let following = tile.end..seen.end.min(tile.end + MAX_TILE_KEYS);
             kernel.attend_tile([panels, results], tile, following, next);
         }
         for panel in Self::panels(block, shape, panels, results) {
@@ -178,7 +176,7 @@ impl<P: Product> Prefill<'_, P> {
         match following.is_empty() {
             true => self
                 .upcoming
-                .expect_end(block, next, Self::TILE_KEYS, all_steps),
+                .expect_end(block, next, MAX_TILE_KEYS, all_steps),
             false => self
                 .upcoming
                 .expect_tile(block, following.clone(), all_steps),

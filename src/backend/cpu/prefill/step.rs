@@ -7,7 +7,7 @@ use super::{Panel, Prefill, SLAB_WORDS};
 use crate::backend::cpu::bias::{self, BIAS_STRIDE, Effect};
 use crate::backend::cpu::product::Product;
 use crate::backend::cpu::schedule::pieces;
-use crate::backend::cpu::sequence::HeadTile;
+use crate::backend::cpu::sequence::{HeadTile, MAX_TILE_KEYS};
 use crate::backend::cpu::simd::math::{EXP2, log_weight, origin, transpose};
 use crate::backend::cpu::simd::{Simd, vectorized};
 
@@ -129,7 +129,7 @@ impl<P: Product> Prefill<'_, P> {
                 row_stride: 1,
                 depth,
                 depth_stride: shape.v_stride,
-                slab_depth: Self::TILE_KEYS,
+                slab_depth: MAX_TILE_KEYS,
                 slab_stride: 0,
             };
             Self::multiply(
