@@ -21,14 +21,18 @@ use safetensors::tensor::TensorView;
 use tempfile::TempDir;
 use waveattn::half::f16;
 
-const TARGETS: [&str; 2] = ["gfx1100", "gfx1201"];
-/// With their head sizes.
-const KERNELS: [(&str, usize); 5] = [
-    ("minimal-f16-d64-128x32", 64),
-    ("ping-pong-f16-d64-128x32", 64),
-    ("ring-f16-d64-128x32", 64),
-    ("decode-f16-d64-16x64", 64),
-    ("sliced-f16-d256-64x32-general", 256),
+/// A kernel of each kind, with its target and head size.
+const KERNELS: [(&str, &str, usize); 10] = [
+    ("gfx1100", "minimal-f16-d64-128x32", 64),
+    ("gfx1100", "ping-pong-f16-d64-128x32", 64),
+    ("gfx1100", "ring-f16-d64-128x32", 64),
+    ("gfx1100", "decode-f16-d64-16x64", 64),
+    ("gfx1100", "sliced-f16-d256-64x32-general", 256),
+    ("gfx1201", "minimal-f16-d64-128x32", 64),
+    ("gfx1201", "ping-pong-f16-d64-128x32", 64),
+    ("gfx1201", "ring-f16-d64-128x64", 64),
+    ("gfx1201", "decode-f16-d64-16x64", 64),
+    ("gfx1201", "sliced-f16-d384-64x16-general", 384),
 ];
 /// The keys and the causal flag of each call. Between them they take several laps of every loop
 /// and ring, an odd and an even number of tiles, and masked and skipped tiles.
@@ -83,7 +87,7 @@ fn emulator() -> PathBuf {
 }
 
 impl Subject {
-    fn new(target: &'static str, (kernel, head_dim): (&'static str, usize)) -> Self {
+    fn new((target, kernel, head_dim): (&'static str, &'static str, usize)) -> Self {
         let path = format!("{}/hip/{target}/{kernel}.hsaco", env!("OUT_DIR"));
         let bytes = fs::read(&path).unwrap_or_else(|error| panic!("{path}: {error}"));
         let compiled = CodeObject::load(&bytes).unwrap().kernels().next().unwrap();
@@ -189,9 +193,7 @@ impl fmt::Display for Subject {
 }
 
 fn subjects() -> impl Iterator<Item = Subject> {
-    TARGETS
-        .into_iter()
-        .flat_map(|target| KERNELS.map(|kernel| Subject::new(target, kernel)))
+    KERNELS.into_iter().map(Subject::new)
 }
 
 /// A missing barrier shows as a race, or sooner as the use of LDS that is yet to be written.
