@@ -349,6 +349,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, help="on the CPU (default: as many as waveattn)")
     args = parser.parse_args()
     args.device = open_device(args.device)
+    args.threads = args.threads or default_threads()
     on_cpu = args.device.type == "cpu"
     args.seconds = args.seconds or (1.0 if on_cpu else 0.2)
     args.workloads = args.workloads or DATA / ("workloads-cpu.csv" if on_cpu else "workloads.csv")
@@ -362,8 +363,8 @@ def default_threads() -> int:
     return int(os.environ.get("RAYON_NUM_THREADS") or cores or 1)
 
 
-def main() -> None:
-    args = parse_arguments()
+def prepare(args: argparse.Namespace) -> list[Workload]:
+    """Sets PyTorch up for timing, and returns the workloads that were asked for."""
     workloads = read_workloads(args.workloads)
     if args.only:
         wanted = set(args.only.split(","))
@@ -372,9 +373,15 @@ def main() -> None:
         workloads = [w for w in workloads if wanted & {w.name, w.group}]
     # A back end that refuses a call warns at length. The JSON has each refusal.
     warnings.simplefilter("ignore")
-    torch.set_num_threads(args.threads or default_threads())
+    torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
+    return workloads
+
+
+def main() -> None:
+    args = parse_arguments()
+    workloads = prepare(args)
     about, stopwatch, records = describe(args.device), Stopwatch(args.device), []
     print(", ".join([*about.values(), args.dtype]))
     for workload in workloads:
