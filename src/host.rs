@@ -1,22 +1,12 @@
 //! The host level of the API: `ndarray` views in, arrays out.
 
-use ndarray::{Array4, ArrayD, ArrayView4};
+use ndarray::{Array4, ArrayView4};
 
 use crate::device::host_array;
 use crate::problem::{Problem, check_indices};
-use crate::{DType, Device, DeviceId, Error, Float, Inputs, Options, Outputs, Result, Tensor};
-
-/// The result of [`Device::attention`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Attention<T> {
-    /// `q`'s shape, but as wide as `v`.
-    pub out: ArrayD<T>,
-    /// The natural logarithm of each softmax denominator: `[B, Hq, Lq]`, or `[Hq, total_q]`.
-    pub lse: ArrayD<f32>,
-    /// The kernel that ran.
-    pub kernel: &'static str,
-}
+use crate::{
+    Attention, DType, Device, DeviceId, Error, Float, Inputs, Options, Outputs, Result, Tensor,
+};
 
 /// Attention on the CPU, on `[batch, length, heads, head size]` views with any strides.
 ///

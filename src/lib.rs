@@ -47,9 +47,9 @@ pub use device::{Buffer, Device, DeviceArray, Event, KvCache, KvCacheConfig, Pla
 pub use device_info::{DeviceId, DeviceInfo};
 pub use dtype::{DType, Element, Float};
 pub use error::{Error, Result};
-pub use host::{Attention, attention};
+pub use host::attention;
 pub use layout::Layout;
-pub use operands::{Inputs, Outputs};
+pub use operands::{Attention, Inputs, Outputs};
 pub use options::{Options, Schedule};
 pub use tensor::{Tensor, TensorMut};
 pub use tuning::Tuning;

@@ -1,5 +1,7 @@
 //! The tensors that a call reads and writes.
 
+use ndarray::ArrayD;
+
 use crate::{Layout, Result, Tensor, TensorMut};
 
 /// The tensors that attention reads. `T` is [`Tensor`] for a call, or [`Layout`] for planning one.
@@ -218,4 +220,16 @@ impl<'a> Outputs<'a> {
             ..self
         }
     }
+}
+
+/// The result of [`Device::attention`](crate::Device::attention) or of [`merge`](crate::merge).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Attention<T> {
+    /// `q`'s shape, but as wide as `v`.
+    pub out: ArrayD<T>,
+    /// The natural logarithm of each softmax denominator: `[B, Hq, Lq]`, or `[Hq, total_q]`.
+    pub lse: ArrayD<f32>,
+    /// The kernel that ran.
+    pub kernel: &'static str,
 }

@@ -5,6 +5,8 @@ pub(crate) mod cpu;
 mod cuda;
 #[cfg(feature = "hip")]
 mod hip;
+#[cfg(any(feature = "hip", feature = "cuda"))]
+mod utility_grids;
 
 use std::sync::Arc;
 use std::time::Duration;

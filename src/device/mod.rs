@@ -6,6 +6,7 @@ mod kv_cache;
 mod merge;
 mod plan;
 mod stream;
+mod tuning;
 
 use std::fmt;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ pub use stream::{Event, Stream};
 use crate::backend::{self, Backend};
 use crate::problem::Problem;
 use crate::tuning::Choices;
-use crate::{DeviceId, DeviceInfo, Inputs, Layout, Options, Result, Tuning};
+use crate::{DeviceId, DeviceInfo, Inputs, Layout, Options, Result};
 
 /// An open device. Clones share it, and may be used from any thread.
 ///
@@ -88,18 +89,6 @@ impl Device {
         }
         let reason = format!("no GPU can run the call ({})", refusals.join("; "));
         Ok((supporting(Device::cpu())?, reason))
-    }
-
-    /// The same device, whose plans take the kernels that `tuning` holds for this card. A call that
-    /// is unlike all the measured ones keeps its default, and [`Options::kernel`] still wins.
-    ///
-    /// # Errors
-    /// If the card was tuned with another build of the kernels.
-    pub fn tuned(&self, tuning: &Tuning) -> Result<Device> {
-        Ok(Device {
-            backend: self.backend.clone(),
-            choices: tuning.choices_for(self.info())?,
-        })
     }
 
     /// The name that opens this device.

@@ -5,7 +5,7 @@ mod file;
 use std::sync::Arc;
 
 use crate::problem::Problem;
-use crate::{Device, DeviceInfo, Error, Inputs, Layout, Options, Result};
+use crate::{DeviceInfo, Error, Layout, Result};
 
 /// A choice serves calls whose sizes are each within this factor of those that were measured.
 const REACH: f64 = 4.0;
@@ -65,25 +65,14 @@ impl Tuning {
         Self::default()
     }
 
-    /// Records that `kernel` is the fastest for this call on `device`. What the same card had from
-    /// another build of the kernels is dropped.
-    ///
-    /// # Errors
-    /// If the call is invalid, or `kernel` cannot run it.
-    pub fn record<T: AsRef<Layout>>(
+    pub(crate) fn insert(
         &mut self,
-        device: &Device,
-        inputs: &Inputs<T>,
-        options: &Options,
-        kernel: &str,
-    ) -> Result<()> {
-        let eligible = device.kernels(inputs, options)?;
-        if !eligible.contains(&kernel) {
-            let rule = format!("this call can run only on {}", eligible.join(", "));
-            return Err(Error::value("kernel", kernel, rule));
-        }
-        let call = Call::new(&Problem::new(inputs, options)?, eligible[0]);
-        let (model, kernel_build) = identity(device.info());
+        info: &DeviceInfo,
+        problem: &Problem,
+        [default, kernel]: [&str; 2],
+    ) {
+        let call = Call::new(problem, default);
+        let (model, kernel_build) = identity(info);
         let known = self.cards.iter().position(|card| card.model == model);
         let current = (known.map(|at| self.cards.remove(at)))
             .filter(|card| card.kernel_build == kernel_build);
@@ -98,7 +87,6 @@ impl Tuning {
             kernel_build,
             choices,
         });
-        Ok(())
     }
 
     pub(crate) fn choices_for(&self, info: &DeviceInfo) -> Result<Choices> {

@@ -20,6 +20,7 @@ use cudarc::driver::{result, sys};
 use self::driver::{Context, cuda};
 use self::kernels::Kernels;
 use self::module::parameter;
+use super::utility_grids::{appended_tokens, merged_rows};
 use super::{Backend, Handle, Prepared};
 use crate::args::{AppendArgs, MergeArgs};
 use crate::problem::Problem;
@@ -39,18 +40,6 @@ pub fn open(ordinal: u32) -> Result<Arc<dyn Backend>> {
 /// 0 if the driver is absent or fails. Opening device 0 then says why.
 pub fn device_count() -> u32 {
     driver::device_count(DeviceId::Cuda(0)).unwrap_or(0)
-}
-
-impl Hopper {
-    /// A grid with a block for each of `factors`' product.
-    fn blocks(&self, what: &str, factors: &[i32]) -> Result<u32> {
-        let product = factors
-            .iter()
-            .try_fold(1_i32, |product, &n| product.checked_mul(n));
-        let too_many =
-            || Error::unsupported(self.info().id, format!("{factors:?} {what} in one call"));
-        product.map(|blocks| blocks as u32).ok_or_else(too_many)
-    }
 }
 
 impl Backend for Hopper {
@@ -207,10 +196,7 @@ impl Backend for Hopper {
     }
 
     unsafe fn merge(&self, stream: Handle, args: &MergeArgs) -> Result<()> {
-        let rows = self.blocks(
-            "sequences, tokens and heads",
-            &[args.batch, args.tokens, args.heads],
-        )?;
+        let rows = merged_rows(self.info().id, args)?;
         // SAFETY: the kernel takes this struct, whose memory the caller vouches for.
         unsafe {
             self.kernels
@@ -220,19 +206,13 @@ impl Backend for Hopper {
     }
 
     unsafe fn append(&self, stream: Handle, args: &AppendArgs) -> Result<()> {
-        let all = &args.sequences;
-        let dense_batch = if all.cu_seqlens_q.address == 0 {
-            all.batch
-        } else {
-            1
-        };
-        let tokens = self.blocks("sequences and new tokens", &[dense_batch, all.len_q])?;
+        let tokens = appended_tokens(self.info().id, args)?;
         let Kernels {
             append_tokens,
             advance_lengths,
             ..
         } = &self.kernels;
-        let length_blocks = (all.batch as u32).div_ceil(advance_lengths.threads);
+        let length_blocks = (args.sequences.batch as u32).div_ceil(advance_lengths.threads);
         // SAFETY: both kernels take this struct, whose memory the caller vouches for.
         unsafe {
             append_tokens.launch(stream, tokens, &mut [parameter(args)])?;

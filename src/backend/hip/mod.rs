@@ -22,6 +22,7 @@ use hip_runtime_sys::{hipError_t, hipStreamNonBlocking};
 
 use self::kernels::Kernels;
 use self::runtime::{Context, code, hip};
+use super::utility_grids::{appended_tokens, merged_rows};
 use super::{Backend, Handle, Prepared};
 use crate::args::{AppendArgs, MergeArgs};
 use crate::problem::Problem;
@@ -53,19 +54,6 @@ pub fn device_count() -> u32 {
 
 fn pointer<T>(address: u64) -> *mut T {
     ptr::with_exposed_provenance_mut(address as usize)
-}
-
-impl Radeon {
-    /// The size of a utility kernel's loop.
-    fn count(&self, what: &str, factors: &[i32]) -> Result<u32> {
-        let count = factors
-            .iter()
-            .fold(1_u64, |count, &n| count.saturating_mul(n as u64));
-        let too_many = || Error::unsupported(self.info.id, format!("{count} {what} in one call"));
-        i32::try_from(count)
-            .map(|count| count as u32)
-            .map_err(|_| too_many())
-    }
 }
 
 impl Backend for Radeon {
@@ -224,19 +212,13 @@ impl Backend for Radeon {
     }
 
     unsafe fn merge(&self, stream: Handle, args: &MergeArgs) -> Result<()> {
-        let rows = self.count("rows", &[args.batch, args.tokens, args.heads])?;
+        let rows = merged_rows(self.info.id, args)?;
         // SAFETY: the kernel takes this struct, whose memory the caller vouches for.
         unsafe { self.kernels.merge_partials.launch_over(stream, args, rows) }
     }
 
     unsafe fn append(&self, stream: Handle, args: &AppendArgs) -> Result<()> {
-        let sequences = &args.sequences;
-        let dense_batch = if sequences.cu_seqlens_q.address == 0 {
-            sequences.batch
-        } else {
-            1
-        };
-        let tokens = self.count("new tokens", &[dense_batch, sequences.len_q])?;
+        let tokens = appended_tokens(self.info.id, args)?;
         // SAFETY: both kernels take this struct, whose memory the caller vouches for.
         unsafe {
             self.kernels
@@ -244,7 +226,7 @@ impl Backend for Radeon {
                 .launch_over(stream, args, tokens)?;
             self.kernels
                 .advance_lengths
-                .launch_over(stream, args, sequences.batch as u32)
+                .launch_over(stream, args, args.sequences.batch as u32)
         }
     }
 }
