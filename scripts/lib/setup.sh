@@ -69,7 +69,10 @@ ensure_rust() {
   if ! have rustup; then
     say "installing Rust with rustup"
     have curl || ensure_packages curl || return 1
-    curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path >&2 || return 1
+    if ! curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path >&2; then
+      say "could not get rustup. Install Rust $needed or later; Debian's security suite has rustc-web"
+      return 1
+    fi
   fi
   rustup toolchain install stable >&2 || return 1
   export RUSTUP_TOOLCHAIN=stable PATH=${CARGO_HOME:-$HOME/.cargo}/bin:$PATH
