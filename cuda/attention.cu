@@ -39,7 +39,7 @@ WAVEATTN_FN void clear_padding(const Call& call, Shared& shared, int consumer) {
 WAVEATTN_FN void set_up(const Call& call, Shared& shared, Scheduler& scheduler) {
   const int warp = warp_index();
   if (warp == 0) {
-    if (lane_index() == 0) scheduler.find_next(call, shared.work[0]);
+    if (lane_index() == 0) scheduler.find(call, shared.work[0]);
   } else if (warp == 1) {
     if (lane_index() == 0) {
       const int loaders = call.uses_tma() ? kTmaWarps * kWarpThreads : kGroupThreads;

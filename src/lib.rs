@@ -2,7 +2,7 @@
 //!
 //! There are two levels. [`attention`] and [`Device::attention`] take `ndarray` views and return
 //! arrays. [`Device::plan`] and [`Plan::launch`] work on device memory and streams, the caller's
-//! own included, and neither allocate nor synchronise when they launch.
+//! own included. A launch on a GPU neither allocates nor synchronises.
 //!
 //! ```
 //! use waveattn::{Device, Inputs, Options, half::f16, ndarray::Array4};

@@ -79,6 +79,7 @@ impl Options {
 
     /// Divides each sequence's keys into this many parts, at least 1, that run in parallel and are
     /// then merged. The default suits the device. Parts that could hold no key are left out.
+    /// The CPU makes at most 256, and ALiBi at millions of positions from the keys allows one.
     pub fn splits(self, splits: u32) -> Self {
         Options {
             splits: Some(splits),

@@ -95,14 +95,17 @@ impl<'a> Tensor<'a> {
             return Ok(ArrayView::from_shape(shape, &[]).expect("a layout's size fits isize"));
         }
         // ndarray builds views from the lowest address and positive strides.
-        let steps: Axes<usize> = layout.strides().iter().map(|s| s.unsigned_abs()).collect();
+        let size = size_of::<T>() as i64;
+        let strides: Axes<i64> = (0..layout.shape().len())
+            .map(|axis| layout.byte_stride(axis) / size)
+            .collect();
+        let steps: Axes<usize> = strides.iter().map(|s| s.unsigned_abs() as usize).collect();
         let first = std::ptr::with_exposed_provenance::<T>(self.address as usize);
         let lowest = first.wrapping_offset(layout.span().start);
         // SAFETY: every constructor vouches that the layout's elements are aligned, initialised and
         // unchanged for 'a, and any bits are a valid `Stored` value.
         let mut view = unsafe { ArrayView::from_shape_ptr(shape.strides(IxDyn(&steps)), lowest) };
-        for (axis, _) in layout
-            .strides()
+        for (axis, _) in strides
             .iter()
             .enumerate()
             .filter(|(_, stride)| **stride < 0)

@@ -56,24 +56,27 @@ WAVEATTN_FN Work describe_work(const Call& call, u32 index) {
 
 // Thread 0 of a block runs this.
 struct Scheduler {
-  int index = -1;
+  u32 index = blockIdx.x;
 
-  WAVEATTN_FN void find_next(const Call& call, Work& work) {
-    do {
-      advance(call.tiling);
-      if (index >= call.tiling.jobs) {
+  // Describes job `index`, or the next one that has rows.
+  WAVEATTN_FN void find(const Call& call, Work& work) {
+    for (;; advance(call.tiling)) {
+      // The counter is in the caller's workspace, so any bits may come from it.
+      if (index >= static_cast<u32>(call.tiling.jobs)) {
         work.tiles = {0, 0};
         return;
       }
       work = describe_work(call, index);
       // The numbering of a packed batch leaves some tiles without rows.
-    } while (work.first_query >= work.sequence.queries.count);
+      if (work.first_query < work.sequence.queries.count) return;
+    }
   }
 
   // `state` is that of this thread's own reader, which saves registers. A writer is a lap ahead.
   WAVEATTN_FN void publish_next(const Call& call, Shared& shared, RingState<kWorkStages> state) {
     shared.work_ring().wait_empty(state.stage, state.phase + 1);
-    find_next(call, shared.work[state.stage]);
+    advance(call.tiling);
+    find(call, shared.work[state.stage]);
     shared.work_ring().arrive_full(state.stage);
   }
 
@@ -81,12 +84,10 @@ struct Scheduler {
   // Equal jobs go round in turn. Unequal ones go to whichever block asks first, which changes no
   // result, since a job's arithmetic does not depend on its block.
   WAVEATTN_FN void advance(const Tiling& tiling) {
-    if (index < 0) {
-      index = blockIdx.x;
-    } else if (tiling.job_counter) {
+    if (tiling.job_counter) {
       // The prior kernel zeroes the counter.
       wait_for_prior_kernel();
-      index = gridDim.x + atomicAdd(global_pointer<int>(tiling.job_counter), 1);
+      index = gridDim.x + atomicAdd(global_pointer<u32>(tiling.job_counter), 1u);
     } else {
       index += gridDim.x;
     }

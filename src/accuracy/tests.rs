@@ -21,7 +21,10 @@ fn distinct(index: usize) -> f32 {
 
 fn exact(reference: &Reference) -> (ArrayD<f32>, ArrayD<f32>) {
     let narrow = |array: ArrayD<f64>| array.mapv(|x| x as f32);
-    (narrow(reference.out()), narrow(reference.lse()))
+    (
+        narrow(reference.out().unwrap()),
+        narrow(reference.lse().unwrap()),
+    )
 }
 
 /// Judges the exact result after `spoil` has changed each value of `out`, given its number.

@@ -107,13 +107,14 @@ impl Plan {
     /// Queues the call, and returns the name of the kernel that runs it: [`kernel`](Self::kernel),
     /// or its general twin where an address or a stride of `out` is not a multiple of 16 bytes.
     ///
-    /// It neither allocates nor synchronises, so a graph can capture it. Lengths, offsets and page
-    /// numbers in GPU memory are not checked: wrong ones give unspecified values in the outputs,
+    /// On a GPU it neither allocates nor synchronises, so a graph can capture it. Lengths, offsets
+    /// and page numbers there are not checked: wrong ones give unspecified values in the outputs,
     /// but never an access outside the tensors.
     ///
     /// # Errors
     /// If a tensor is on another device or is not as planned, the workspace is too small, or the
     /// runtime refuses the launch. A failure of the kernel itself is reported by the next wait.
+    /// On the CPU, also if a length, an offset or a page number is invalid.
     pub fn launch(
         &self,
         stream: &Stream,

@@ -11,7 +11,7 @@
 //! let v = arr1(&[1.0_f32, 3.0]).into_shape_with_order([1, 2, 1, 1])?;
 //! let inputs = Inputs::new(&zeros, &zeros, &v);
 //! let exact = reference::attention(&inputs, &Options::new().causal(true))?;
-//! assert_eq!(exact.out().flatten(), arr1(&[1.0, 2.0]));
+//! assert_eq!(exact.out()?.flatten(), arr1(&[1.0, 2.0]));
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
@@ -22,7 +22,7 @@ use ndarray::{Array1, ArrayD, ArrayViewD};
 use rayon::prelude::*;
 
 use crate::problem::{Problem, check_indices, lse_shape};
-use crate::{DType, Error, Inputs, Options, Result, Tensor};
+use crate::{DType, DeviceId, Error, Inputs, Options, Result, Tensor};
 use call::Call;
 pub(crate) use values::Values;
 
@@ -50,9 +50,16 @@ pub(crate) struct Row {
 /// Computes every row of a call on tensors in host memory.
 ///
 /// # Errors
-/// If the call is invalid, a length or page number included.
+/// If the call is invalid, a length or page number included, or too large for memory.
 pub fn attention(inputs: &Inputs<Tensor<'_>>, options: &Options) -> Result<Reference> {
-    compute(inputs, options, |count| Ok((0..count).collect()))
+    let width = inputs.v.layout().shape().last().copied().unwrap_or(0);
+    compute(inputs, options, |count| {
+        expect_room(&[
+            count,
+            width.saturating_mul(2).saturating_add(size_of::<Row>()),
+        ])?;
+        Ok((0..count).collect())
+    })
 }
 
 /// Computes some rows only, for calls that are too large to check whole. Rows are numbered as they
@@ -80,6 +87,8 @@ fn compute(
 ) -> Result<Reference> {
     let problem = Problem::new(inputs, options)?;
     check_indices(&problem, inputs)?;
+    let args = &problem.args;
+    expect_room(&[args.sequences.len_k, args.head_dim + args.head_dim_v].map(|n| n as usize))?;
     let call = Call::new(inputs, options)?;
     let chosen = choose_rows(call.row_count())?;
     let mut queries: Vec<_> = chosen.into_iter().map(|row| call.query(row)).collect();
@@ -103,22 +112,30 @@ fn compute(
 
 impl Reference {
     /// The exact `out`. Rows that were not sampled are NaN.
-    pub fn out(&self) -> ArrayD<f64> {
+    ///
+    /// # Errors
+    /// If it is too large for memory.
+    pub fn out(&self) -> Result<ArrayD<f64>> {
+        expect_room(&self.out_shape)?;
         let mut out = ArrayD::from_elem(&self.out_shape[..], f64::NAN);
         for row in &self.rows {
             values::lane(out.view_mut(), row.index).assign(&row.out);
         }
-        out
+        Ok(out)
     }
 
     /// The exact `lse`. Rows that were not sampled are NaN.
-    pub fn lse(&self) -> ArrayD<f64> {
+    ///
+    /// # Errors
+    /// If it is too large for memory.
+    pub fn lse(&self) -> Result<ArrayD<f64>> {
+        expect_room(&lse_shape(&self.out_shape))?;
         let mut lse = ArrayD::from_elem(&lse_shape(&self.out_shape)[..], f64::NAN);
         for row in &self.rows {
             let [batch, token, head] = row.index;
             values::lane(lse.view_mut(), [0, batch, head])[token] = row.lse;
         }
-        lse
+        Ok(lse)
     }
 
     /// Puts another program's `out` in place of this one's. The accuracy bounds stay as they are.
@@ -145,6 +162,20 @@ impl Reference {
         }
         Ok(self)
     }
+}
+
+/// A broadcast tensor can stand for any size, and a failed allocation would end the program.
+fn expect_room(floats: &[usize]) -> Result<()> {
+    let bytes = floats
+        .iter()
+        .copied()
+        .fold(size_of::<f64>(), usize::saturating_mul);
+    let device = DeviceId::Cpu;
+    let mut probe = Vec::<u8>::new();
+    let reserved = probe.try_reserve_exact(bytes);
+    // The optimiser would drop an allocation that nothing uses, and call it a success.
+    std::hint::black_box(probe);
+    reserved.map_err(|_| Error::OutOfMemory { device, bytes })
 }
 
 pub(crate) fn expect_shape(name: &'static str, shape: &[usize], needed: &[usize]) -> Result<()> {

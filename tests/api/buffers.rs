@@ -155,3 +155,15 @@ fn too_much_memory_is_an_error() {
     let error = waveattn::attention(q, kv, kv, &Options::new()).unwrap_err();
     assert!(matches!(error, Error::OutOfMemory { .. }), "{error}");
 }
+
+#[test]
+fn an_axis_of_one_index_may_have_any_stride() {
+    let device = Device::cpu();
+    let (stream, mut buffer) = (device.stream().unwrap(), device.allocate(4).unwrap());
+    buffer.write(&stream, 0, &2.5_f32.to_ne_bytes()).unwrap();
+    for stride in [isize::MIN, isize::MAX] {
+        let layout = Layout::strided(DType::F32, &[1], &[stride]).unwrap();
+        let copy = stream.upload(buffer.view(0, layout).unwrap()).unwrap();
+        assert_eq!(copy.download::<f32>(&stream).unwrap()[[0]], 2.5);
+    }
+}

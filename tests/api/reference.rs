@@ -2,7 +2,7 @@
 
 use waveattn::ndarray::{Array3, Array4, arr1, arr2};
 use waveattn::reference::{self, Reference};
-use waveattn::{Inputs, Options};
+use waveattn::{Error, Inputs, Options};
 
 /// One sequence and one head of size 1.
 fn rows(values: &[f32]) -> Array4<f32> {
@@ -12,7 +12,7 @@ fn rows(values: &[f32]) -> Array4<f32> {
 #[track_caller]
 fn assert_result(exact: &Reference, out: &[f64], lse: &[f64]) {
     let close = |a: &f64, b: &f64| a == b || (a - b).abs() < 1e-12;
-    for (found, expected) in [(exact.out(), out), (exact.lse(), lse)] {
+    for (found, expected) in [(exact.out().unwrap(), out), (exact.lse().unwrap(), lse)] {
         assert!(
             found.len() == expected.len() && found.iter().zip(expected).all(|(a, b)| close(a, b)),
             "{found}"
@@ -118,10 +118,14 @@ fn sampled_rows_equal_the_whole_result_there() {
         ((b + 2 * i + 7 * h + 3 * d) as f32).sin()
     });
     let (inputs, options) = (Inputs::new(&q, &q, &q), Options::new().causal(true));
-    let whole = reference::attention(&inputs, &options).unwrap().out();
+    let whole = reference::attention(&inputs, &options)
+        .unwrap()
+        .out()
+        .unwrap();
     let some = reference::sampled(&inputs, &options, &[9, 0, 9])
         .unwrap()
-        .out();
+        .out()
+        .unwrap();
     for (n, (whole, some)) in whole.iter().zip(&some).enumerate() {
         assert!(if [0, 9].contains(&(n / 4)) {
             whole == some
@@ -131,4 +135,19 @@ fn sampled_rows_equal_the_whole_result_there() {
     }
     let error = reference::sampled(&inputs, &options, &[12]).unwrap_err();
     assert_eq!(error.to_string(), "row is 12, but out has 12 rows");
+}
+
+#[test]
+fn a_broadcast_too_large_for_memory_is_an_error() {
+    let (one, options) = (rows(&[1.0]), Options::new());
+    let q = one.broadcast([1, 1 << 28, 1 << 20, 1]).unwrap();
+    let inputs = Inputs::new(q, &one, &one);
+    let is_no_memory = |error| matches!(error, Error::OutOfMemory { .. });
+    assert!(reference::attention(&inputs, &options).is_err_and(is_no_memory));
+    let sampled = reference::sampled(&inputs, &options, &[5]).unwrap();
+    assert!(sampled.out().is_err_and(is_no_memory) && sampled.lse().is_err_and(is_no_memory));
+
+    let wide = one.broadcast([1, 1 << 28, 1, 1 << 20]).unwrap();
+    let inputs = Inputs::new(&one, one.broadcast([1, 1 << 28, 1, 1]).unwrap(), wide);
+    assert!(reference::sampled(&inputs, &options, &[0]).is_err_and(is_no_memory));
 }

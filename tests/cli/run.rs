@@ -69,7 +69,10 @@ fn the_reference_agrees_with_pytorch_on_the_samples() {
         });
         let inputs = mask.iter().fold(Inputs::new(&q, &k, &v), Inputs::mask);
         let exact = reference::attention(&inputs, options).unwrap();
-        for (ours, theirs) in [(exact.out(), "expected_out"), (exact.lse(), "expected_lse")] {
+        for (ours, theirs) in [
+            (exact.out().unwrap(), "expected_out"),
+            (exact.lse().unwrap(), "expected_lse"),
+        ] {
             let (shape, values) = tensor(&bytes, theirs);
             assert_eq!(ours.shape(), shape);
             // The files hold PyTorch's f64 results rounded to f32.

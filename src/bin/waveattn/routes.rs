@@ -44,7 +44,7 @@ fn partial_result(case: &Case, keys: Range<usize>) -> Result<(Array, Array)> {
     let length = case.tensors["k"].shape()[1];
     let mask = Array::from_fn(DType::Bool, &[length], |j| f64::from(keys.contains(&j)));
     let exact = case.clone().with("mask", mask).reference()?;
-    let (out, lse) = (exact.out(), exact.lse());
+    let (out, lse) = (exact.out()?, exact.lse()?);
     let mut values = out
         .indexed_iter()
         .map(|(at, &value)| match lse[[at[0], at[2], at[1]]] {

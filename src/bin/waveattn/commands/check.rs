@@ -22,7 +22,7 @@ pub struct Args {
     /// Run fewer cases, and each on fewer kernels
     #[arg(long, conflicts_with = "full")]
     quick: bool,
-    /// Add the giant cases, and run every case on every kernel that takes it
+    /// Add the giant cases, and give most cases to every kernel that takes them
     #[arg(long)]
     full: bool,
     /// Run these groups only

@@ -278,7 +278,7 @@ mod tests {
         for make in [small_weights, sink_out_of_step] {
             let case = make(Kind(DType::F16, 64), &mut Rng::with_seed(0));
             let reference = case.reference().unwrap();
-            let shrunk = reference.out().mapv(|x| (x * (1.0 - 2e-4)) as f32);
+            let shrunk = reference.out().unwrap().mapv(|x| (x * (1.0 - 2e-4)) as f32);
             let report = check(&reference, &shrunk, None, Rule::Strict).unwrap();
             assert!(report.to_string().starts_with("the bias is"), "{report}");
         }
