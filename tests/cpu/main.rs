@@ -118,6 +118,18 @@ fn very_long_rows_keep_the_precision_of_f32() {
     }
 }
 
+/// Trained models have such channels. Every addition after one rounds coarsely.
+#[test]
+fn an_outlying_channel_leaves_wide_heads_accurate() {
+    for (len_q, head_dim) in [(300, 128), (300, 256), (300, 576), (4, 576)] {
+        let mut case = Case::<f32>::dense(7, [1, len_q, 200], [2, 2], head_dim);
+        case.options = Options::new().scale(0.25);
+        case.q.slice_mut(s![.., .., .., 0]).fill(16.0);
+        case.k.slice_mut(s![.., .., .., 0]).fill(17.0);
+        case.check(Rule::Standard, &format!("{len_q} queries of {head_dim}"));
+    }
+}
+
 #[test]
 fn huge_scores_and_masks_weigh_as_they_should() {
     for (len_q, splits) in [(1, 1), (1, 3), (20, 1), (20, 3)] {

@@ -171,7 +171,8 @@ impl<P: Product> Prefill<'_, P> {
         self.stage_keys(k.head(block.kv_heads.start));
         self.stage_values(v);
 
-        let steps = (tile.len() + shape.head_dim_v) / Self::ROWS;
+        let slabs = shape.depth.div_ceil(SLAB_WORDS);
+        let steps = (slabs * tile.len() + shape.head_dim_v) / Self::ROWS;
         let all_steps = steps * block.rows.len().div_ceil(Self::PANEL);
         match following.is_empty() {
             true => self

@@ -15,8 +15,8 @@ const UNROLLED_STEPS: usize = 4;
 /// A value for each query of a panel.
 pub(super) type PerQuery<P> = [Vector<P>; MAX_VECTORS];
 
-/// Words in slabs along the depth. Make it where it is multiplied, so that the compiler sees which
-/// strides are constant: each other one costs instructions in the innermost loop.
+/// Make it where it is multiplied, so that the compiler sees which strides are constant: each other
+/// one costs instructions in the innermost loop.
 #[derive(Clone, Copy)]
 pub(super) struct Matrix<'a> {
     pub words: &'a [f32],
@@ -24,8 +24,6 @@ pub(super) struct Matrix<'a> {
     pub row_stride: usize,
     pub depth: usize,
     pub depth_stride: usize,
-    pub slab_depth: usize,
-    pub slab_stride: usize,
 }
 
 impl<P: Product> Prefill<'_, P> {
@@ -74,23 +72,18 @@ impl<P: Product> Prefill<'_, P> {
     ) {
         let simd = product.simd();
         let mut sums = [[simd.splat(0.0); MAX_VECTORS]; MAX_ROWS];
-        let slabs = panel[..matrix.depth * Self::PANEL].chunks(matrix.slab_depth * Self::PANEL);
-        for (slab, panel) in slabs.enumerate() {
-            let first = slab * matrix.slab_stride + first_row * matrix.row_stride;
-            let last_step = panel.len() / Self::PANEL - 1;
-            let last = first + (rows - 1) * matrix.row_stride + last_step * matrix.depth_stride;
-            let mut column = matrix.words[first..=last].as_ptr();
-            let mut runs = panel.chunks_exact(UNROLLED_STEPS * Self::PANEL);
-            for run in &mut runs {
-                // SAFETY: `column` is at the run's first step, and the slice reaches the slab's last.
-                column =
-                    unsafe { Self::accumulate(product, matrix, column, run, &mut sums[..rows]) };
-            }
-            // SAFETY: as above.
-            unsafe {
-                Self::accumulate(product, matrix, column, runs.remainder(), &mut sums[..rows])
-            };
+        let first = first_row * matrix.row_stride;
+        let last =
+            first + (rows - 1) * matrix.row_stride + (matrix.depth - 1) * matrix.depth_stride;
+        let mut column = matrix.words[first..=last].as_ptr();
+        let mut runs =
+            panel[..matrix.depth * Self::PANEL].chunks_exact(UNROLLED_STEPS * Self::PANEL);
+        for run in &mut runs {
+            // SAFETY: `column` is at the run's first step, and the slice reaches the last step.
+            column = unsafe { Self::accumulate(product, matrix, column, run, &mut sums[..rows]) };
         }
+        // SAFETY: as above.
+        unsafe { Self::accumulate(product, matrix, column, runs.remainder(), &mut sums[..rows]) };
 
         let results = &mut results[first_row * Self::PANEL..][..rows * Self::PANEL];
         for (i, result) in results.chunks_exact_mut(Self::LANES).enumerate() {

@@ -7,7 +7,7 @@ use super::{Panel, Prefill, SLAB_WORDS};
 use crate::backend::cpu::bias::{self, BIAS_STRIDE, Effect};
 use crate::backend::cpu::product::Product;
 use crate::backend::cpu::schedule::pieces;
-use crate::backend::cpu::sequence::{HeadTile, MAX_TILE_KEYS};
+use crate::backend::cpu::sequence::HeadTile;
 use crate::backend::cpu::simd::math::{EXP2, log_weight, origin, transpose};
 use crate::backend::cpu::simd::{Simd, vectorized};
 
@@ -38,23 +38,36 @@ impl<P: Product> Prefill<'_, P> {
         }
     }
 
-    /// `scores = K Q`.
+    /// `scores = K Q`. Each slab is summed from zero, since after one large term every further
+    /// addition would round as coarsely as that term does.
     fn multiply_keys(&mut self, panel: &Panel<'_>, keys: &Range<usize>) {
-        let (product, shape) = (self.product, self.shape);
-        let (words, rows) = (&self.k[keys.start * SLAB_WORDS..], keys.len());
-        let (q, scores, upcoming) = (&*panel.q, &mut *self.scores, &mut *self.upcoming);
-        vectorized!(product, {
-            let k = Matrix {
-                words,
-                rows,
-                row_stride: SLAB_WORDS,
-                depth: shape.depth,
-                depth_stride: 1,
-                slab_depth: SLAB_WORDS,
-                slab_stride: shape.slab_stride,
-            };
-            Self::multiply(product, k, q, scores, upcoming, |_, _, dot| dot)
-        })
+        let (product, simd, shape) = (self.product, self.product.simd(), self.shape);
+        let slabs = self.k.chunks(shape.slab_stride);
+        for (depths, slab) in pieces(0..shape.depth, SLAB_WORDS).zip(slabs) {
+            let q = &panel.q[depths.start * Self::PANEL..];
+            let (scores, upcoming) = (&mut *self.scores, &mut *self.upcoming);
+            vectorized!(product, {
+                let k = Matrix {
+                    words: &slab[keys.start * SLAB_WORDS..],
+                    rows: keys.len(),
+                    row_stride: SLAB_WORDS,
+                    depth: depths.len(),
+                    depth_stride: 1,
+                };
+                match depths.start {
+                    0 => Self::multiply(product, k, q, scores, upcoming, |_, _, dot| dot),
+                    _ => Self::multiply(
+                        product,
+                        k,
+                        q,
+                        scores,
+                        upcoming,
+                        #[inline(always)]
+                        |_, earlier, dot| simd.add(earlier, dot),
+                    ),
+                }
+            })
+        }
     }
 
     fn apply_bias(&mut self, effect: Effect, keys: usize) {
@@ -129,8 +142,6 @@ impl<P: Product> Prefill<'_, P> {
                 row_stride: 1,
                 depth,
                 depth_stride: shape.v_stride,
-                slab_depth: MAX_TILE_KEYS,
-                slab_stride: 0,
             };
             Self::multiply(
                 product,

@@ -96,7 +96,6 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
     jobs
 }
 
-/// The first two queries come before every key.
 /// The bias is so large that f32 cannot add a dot product to it.
 fn far_alibi(mut recipe: Recipe, offset: i64, sinks: Option<DType>) -> Recipe {
     recipe.settings.query_offset = Some(offset);
@@ -107,6 +106,7 @@ fn far_alibi(mut recipe: Recipe, offset: i64, sinks: Option<DType>) -> Recipe {
     }
 }
 
+/// The first two queries come before every key.
 fn before_all_keys(mut recipe: Recipe) -> Recipe {
     (recipe.settings.causal, recipe.settings.query_offset) = (Some(true), Some(-2));
     recipe
