@@ -96,6 +96,13 @@ impl Layout {
         self.strides[axis] as i64 * self.dtype.size() as i64
     }
 
+    /// Whether both put the same elements in the same places. Unlike `==`, it ignores a stride that
+    /// no index steps over: each library fills those in differently.
+    pub(crate) fn is_equivalent(&self, other: &Layout) -> bool {
+        (self.dtype, &self.shape) == (other.dtype, &other.shape)
+            && (0..self.shape.len()).all(|axis| self.byte_stride(axis) == other.byte_stride(axis))
+    }
+
     /// The element offsets, relative to the first element, that the tensor covers.
     pub(crate) fn span(&self) -> Range<isize> {
         if self.is_empty() {

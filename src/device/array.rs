@@ -69,7 +69,7 @@ fn upload_as<T: Stored>(stream: &Stream, tensor: &Tensor<'_>) -> Result<DeviceAr
     // The gaps in a view are not ours to read, so a view with gaps is gathered first.
     let gathered;
     let (elements, mut strides) = match distinct.as_slice_memory_order() {
-        Some(elements) => (elements, distinct.strides().to_vec()),
+        Some(elements) => (elements, given_strides.to_vec()),
         None => {
             gathered = try_collect(distinct.len(), distinct.iter().copied())?;
             (
@@ -134,7 +134,7 @@ impl DeviceArray {
             std::slice::from_raw_parts_mut(stored.as_mut_ptr().cast(), span.len() * size_of::<T>())
         };
         self.buffer.read(stream, 0, bytes)?;
-        if self.layout == Layout::contiguous(T::DTYPE, shape)? {
+        if Layout::contiguous(T::DTYPE, shape)?.is_equivalent(&self.layout) {
             return Ok(stored
                 .into_shape_with_order(shape)
                 .expect("the sizes are equal"));

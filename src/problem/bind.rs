@@ -52,7 +52,11 @@ impl Problem {
 
     fn check_inputs(&self, device: DeviceId, inputs: &Inputs<Tensor<'_>>) -> Result<()> {
         for ((name, given), (_, planned)) in inputs.slots().into_iter().zip(self.layouts.slots()) {
-            if given.map(Tensor::layout) != planned {
+            let is_as_planned = match (given, planned) {
+                (Some(given), Some(planned)) => given.layout().is_equivalent(planned),
+                _ => given.is_none() && planned.is_none(),
+            };
+            if !is_as_planned {
                 let describe = |l: Option<&Layout>| l.map_or("absent".into(), Layout::to_string);
                 let rule = format!("in the plan it is {}", describe(planned));
                 return Err(Error::value(

@@ -1,7 +1,7 @@
 //! Launches, views and copies that do not fit their memory are typed errors.
 
 use waveattn::half::f16;
-use waveattn::ndarray::{Array3, Array4};
+use waveattn::ndarray::{Array3, Array4, s};
 use waveattn::{DType, Device, DeviceId, Error, Inputs, Layout, Options, Outputs, Tensor};
 
 use crate::validation::{KV, Q, assert_value, half, of};
@@ -75,6 +75,27 @@ fn a_launch_takes_only_what_was_planned() {
             ..
         })
     ));
+}
+
+#[test]
+fn a_launch_minds_only_the_strides_that_are_stepped_over() {
+    let device = Device::cpu();
+    let stream = device.stream().unwrap();
+    let token = of(DType::F32, &[1, 1, 2, 8]);
+    let layouts = Inputs::from_layouts(token.clone(), token.clone(), token);
+    let plan = device.plan(&layouts, &Options::new()).unwrap();
+    let mut workspace = device.allocate(plan.workspace_bytes()).unwrap();
+    let mut out = Array4::from_elem([1, 1, 2, 8], f32::NAN);
+    let mut launch = |x: Tensor<'_>| {
+        let outputs = Outputs::new(&mut out).workspace(&mut workspace);
+        plan.launch(&stream, &Inputs::new(x.clone(), x.clone(), x), outputs)
+    };
+    let all = Array4::from_shape_fn([1, 5, 4, 8], |(_, t, h, d)| (t * 32 + h * 8 + d) as f32);
+    let (adjacent, apart) = (s![.., 3..4, ..2, ..], s![.., 3..4, ..;2, ..]);
+    launch(all.slice(adjacent).into()).unwrap();
+    assert_value(launch(all.slice(apart).into()), ("q", "16, 1]"));
+    // The only key takes all the weight.
+    assert_eq!(out, all.slice(adjacent));
 }
 
 #[test]
@@ -164,6 +185,7 @@ fn an_axis_of_one_index_may_have_any_stride() {
     for stride in [isize::MIN, isize::MAX] {
         let layout = Layout::strided(DType::F32, &[1], &[stride]).unwrap();
         let copy = stream.upload(buffer.view(0, layout).unwrap()).unwrap();
+        assert_eq!(copy.layout().strides(), [stride]);
         assert_eq!(copy.download::<f32>(&stream).unwrap()[[0]], 2.5);
     }
 }
