@@ -76,11 +76,13 @@ WAVEATTN_FN u32 wave_id() { return static_cast<u32>(uniform(thread_id())) % 1024
 WAVEATTN_FN u32 lanes_where(bool condition) { return __builtin_amdgcn_ballot_w32(condition); }
 WAVEATTN_FN bool any_lane(bool condition) { return lanes_where(condition) != 0; }
 
-// The value of the lane 16 away. All lanes must be active.
+// The value of the lane 16 away. All lanes must be active, and pinning it keeps a compiler from
+// sinking it into a branch where they are not, as LLVM did before its pull request 142962.
 template <class T>
 WAVEATTN_FN T from_other_half(T value) {
   const u32 bits = bit_cast<u32>(value);
-  return bit_cast<T>(__builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xfedcba98, true, false));
+  return bit_cast<T>(
+      pinned(__builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xfedcba98, true, false)));
 }
 
 // The low, or the high, 16 bits of `first` and then of `second`.

@@ -37,7 +37,7 @@ pub enum FaultKind {
     /// A wave ran for more instructions than [`Settings`](crate::Settings) allow.
     #[error("instruction limit")]
     InstructionLimit,
-    /// A WMMA or a transposing load ran with some lanes off.
+    /// A WMMA or a transposing load ran with some lanes off, or a `v_permlane` read such a lane.
     #[error("partial EXEC mask")]
     PartialExec,
     /// On gfx11, lanes 16 to 31 of a WMMA operand differed from lanes 0 to 15.

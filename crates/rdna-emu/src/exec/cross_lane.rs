@@ -4,7 +4,7 @@ use std::array;
 
 use super::alu::Scratch;
 use super::registers::{Registers, Shadow};
-use crate::fault::Checked;
+use crate::fault::{Checked, FaultKind, Violation};
 use crate::isa::instruction::{CrossLane, Part, Shuffle};
 use crate::simd::{ALL_LANES, LANES, has_lane, per_lane};
 
@@ -39,8 +39,21 @@ impl Registers {
                     selectors.map(|source| self.uniform(&source).require("a lane selector"));
                 let picks = u64::from(high?) << 32 | u64::from(low?);
                 let row = |lane: usize| (if across { !lane } else { lane }) as u8 & 16;
-                let from =
-                    array::from_fn(|lane| Some(row(lane) | (picks >> (lane % 16 * 4)) as u8 & 15));
+                let pick = |lane: usize| row(lane) | (picks >> (lane % 16 * 4)) as u8 & 15;
+                // A card allows this, but it is what a compiler's sinking into a branch leaves,
+                // and a stale maximum spoils only rare inputs.
+                let reads_off =
+                    |&lane: &usize| has_lane(exec, lane) && !has_lane(exec, pick(lane).into());
+                if exec != ALL_LANES
+                    && let Some(lane) = (0..LANES).find(reads_off)
+                {
+                    let cause = format!(
+                        "lane {lane} reads lane {}, but EXEC is {exec:#010x}",
+                        pick(lane)
+                    );
+                    return Err(Violation::new(FaultKind::PartialExec, cause));
+                }
+                let from = array::from_fn(|lane| Some(pick(lane)));
                 self.shuffle(&Shuffle { from, ..*shuffle }, destination, source);
             }
             CrossLane::Bpermute {

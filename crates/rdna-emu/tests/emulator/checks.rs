@@ -212,8 +212,8 @@ fn undefined_values_pass_through_lds_and_lanes() {
     let round_trip = format!("ds_store_b32 v1, @; ds_load_b32 v2, v1; WAIT_LDS(0); {STORE_V2}");
     assert_twins(Undefined, 1, &round_trip, "v9", "v0");
     let shuffled = format!(
-        "s_mov_b32 exec_lo, 0xffff; v_mov_b32 v3, 1; s_mov_b32 s8, 0
-         @ v2, v3, s8, s8 op_sel:[1,0]; {STORE_V2}"
+        "s_mov_b32 exec_lo, 0xffff; v_mov_b32 v3, 1; s_mov_b32 s8, 0; s_mov_b32 exec_lo, -1
+         @ v2, v3, s8, s8; s_mov_b32 exec_lo, 0xffff; {STORE_V2}"
     );
     assert_twins(
         Undefined,
@@ -384,6 +384,21 @@ fn wmma_needs_all_lanes_and_defined_inputs() {
     }
     let transposing = "s_mov_b32 exec_lo, 1; global_load_tr_b128 v[4:7], v1, s[2:3]";
     assert_faults(generations()[1], 1, transposing, PartialExec);
+}
+
+#[test]
+fn a_permutation_may_not_read_a_lane_that_is_off() {
+    let shuffled = format!(
+        "v_mov_b32 v3, 1; s_mov_b32 s8, 0; s_mov_b32 exec_lo, 0xffff
+         @ v2, v3, s8, s8 op_sel:[1,0]; {STORE_V2}"
+    );
+    assert_twins(
+        PartialExec,
+        1,
+        &shuffled,
+        "v_permlanex16_b32",
+        "v_permlane16_b32",
+    );
 }
 
 #[test]
