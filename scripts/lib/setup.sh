@@ -48,9 +48,10 @@ ensure_packages() {
 
 at_least() { [ "$(printf '%s\n' "$1" "$2" | sort -V | head -n 1)" = "$2" ]; }
 
+# ensure_rust CRATE gets a Rust that is new enough for the crate in that folder of the checkout.
 ensure_rust() {
   local needed suffix version
-  needed=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/Cargo.toml")
+  needed=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' "$root/$1/Cargo.toml")
   have cc || ensure_packages gcc libc6-dev || return 1
   PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
   if have cargo && at_least "$(rustc --version | cut -d ' ' -f 2)" "$needed"; then return 0; fi
