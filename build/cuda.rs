@@ -21,40 +21,51 @@ fn table() -> Vec<Variant> {
         head_dim_v: head_dim,
         consumers: 2,
         tile_keys,
-        stages,
+        key_stages: stages,
+        value_stages: stages,
+        // It gains 5 to 12%, but wider heads leave it no room.
+        ones_column: head_dim <= 128,
         queries_in_registers: head_dim <= 128,
         general: false,
     };
+    // An H100 reads fastest with 64 KiB of tiles in each block, and an H200 with 96.
     let decode = |head_dim, tile_keys, stages| Variant {
         consumers: 1,
+        ones_column: false,
         ..prefill(head_dim, tile_keys, stages)
     };
     let general = |head_dim, stages| Variant {
         general: true,
+        ones_column: false,
         ..prefill(head_dim, 64, stages)
     };
     // Small heads leave registers for a third consumer, which hides more of softmax.
-    let tall = |head_dim, stages| Variant {
+    let tall = |head_dim, tile_keys| Variant {
         consumers: 3,
-        ..prefill(head_dim, 96, stages)
+        ..prefill(head_dim, tile_keys, 4)
     };
     let table = [
         prefill(48, 128, 4),
-        tall(48, 4),
+        tall(48, 96),
         prefill(64, 128, 4),
-        tall(64, 4),
+        tall(64, 96),
+        // For the 77 tokens of a text prompt.
+        prefill(64, 80, 4),
         prefill(80, 128, 3),
-        tall(80, 3),
+        tall(80, 80),
         prefill(96, 128, 3),
-        prefill(128, 128, 3),
+        Variant {
+            value_stages: 2,
+            ..prefill(128, 128, 3)
+        },
         Variant {
             head_dim_v: 128,
             ..prefill(192, 128, 2)
         },
         prefill(256, 80, 2),
-        decode(64, 128, 6),
-        decode(128, 64, 3),
-        decode(256, 64, 3),
+        decode(64, 128, 2),
+        decode(128, 64, 2),
+        decode(256, 32, 3),
         general(64, 6),
         general(128, 6),
         general(256, 2),
@@ -118,7 +129,7 @@ fn name(variant: &Variant) -> String {
 }
 
 fn source(variant: &Variant) -> String {
-    let definitions: [(&str, &dyn std::fmt::Display); 10] = [
+    let definitions: [(&str, &dyn std::fmt::Display); 12] = [
         ("KERNEL", &name(variant).replace('-', "_")),
         (
             "TYPE",
@@ -132,9 +143,11 @@ fn source(variant: &Variant) -> String {
         ("HEAD_DIM_V", &variant.head_dim_v),
         ("CONSUMERS", &variant.consumers),
         ("TILE_KEYS", &variant.tile_keys),
-        ("STAGES", &variant.stages),
+        ("KEY_STAGES", &variant.key_stages),
+        ("VALUE_STAGES", &variant.value_stages),
         ("QUERIES_IN_REGISTERS", &variant.queries_in_registers),
         ("GENERAL", &variant.general),
+        ("ONES_COLUMN", &variant.ones_column),
         ("SHARED_BYTES", &variant.shared_bytes()),
     ];
     let lines = definitions.map(|(name, value)| format!("#define WAVEATTN_{name} {value}\n"));

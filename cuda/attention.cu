@@ -22,15 +22,19 @@ WAVEATTN_FN void init_ring(Signals& signals, const Call& call) {
   }
 }
 
-// Zeroes what TMA never writes. Stale columns would join the dot products. Stale rows of queries
+// Fills what TMA never writes. Stale columns would join the dot products. Stale rows of queries
 // could change when their warp rescales, and so the last bits of its other rows.
-WAVEATTN_FN void clear_padding(const Call& call, Shared& shared, int consumer) {
+WAVEATTN_FN void fill_padding(const Call& call, Shared& shared, int consumer) {
   const int chunks = chunks_of(call.args.head_dim);
   shared.queries[consumer].clear_from(call.tiling.group_tokens * call.tiling.packed_heads);
-  shared.queries[consumer].clear_columns_from(chunks);
+  shared.queries[consumer].fill_columns_from(chunks, 0);
 #pragma unroll 1
-  for (int stage = consumer; stage < kStages; stage += kConsumers) {
-    shared.keys[stage].clear_columns_from(chunks);
+  for (int stage = consumer; stage < kKeyStages; stage += kConsumers) {
+    shared.keys[stage].fill_columns_from(chunks, 0);
+  }
+#pragma unroll 1
+  for (int stage = consumer; kOnesColumn && stage < kValueStages; stage += kConsumers) {
+    shared.values[stage].fill_columns_from(kValueChunks, pack_halves(1, 1, kType));
   }
   fence_async_proxy();
 }
@@ -52,13 +56,15 @@ WAVEATTN_FN void set_up(const Call& call, Shared& shared, Scheduler& scheduler) 
     init_ring(shared.key_signals, call);
     init_ring(shared.value_signals, call);
   } else if (warp == 3) {
+    if (kConsumers == 1 && call.tiling.starts_at_first_key && call.uses_tma())
+      prefetch_first_tile(call);
     if (lane_index() == 0 && call.uses_tma()) {
       prefetch_tensor_map(call.maps.q.whole);
       prefetch_tensor_map(call.maps.k.whole);
       prefetch_tensor_map(call.maps.v.whole);
     }
   } else {
-    clear_padding(call, shared, group_index() - 1);
+    fill_padding(call, shared, group_index() - 1);
   }
   mbarrier_init_fence();
   // No thread may use a signal, a tile or the first job before it is initialised.

@@ -13,49 +13,86 @@ extern "C" __global__ void clear_job_counter(u64 counter) {
   store_global(counter, 0);
 }
 
-// One block a row, launched as a dependent of the attention kernel. All of decode waits on it, so
-// it goes to memory as few times in a row as it can: a warp reads the denominators side by side,
-// and each thread a batch of its column's values at once.
-extern "C" __global__ void merge_splits(const __grid_constant__ AttentionArgs args) {
-  constexpr int kBatch = 16;
-  const SplitWorkspace workspace(args);
-  const RowIndex row(blockIdx.x, args.sequences.len_q, args.heads_q);
-  const int splits = args.grid.splits, last_column = args.head_dim_v - 1;
-  const int column = lesser<int>(threadIdx.x, last_column);
-  const u64 out = row.in(args.out, column), lse = row.in(args.lse);
-  wait_for_prior_kernel();
+constexpr int kMergedColumns = 4;
 
+// Some columns of some splits' outputs, each weighted by its denominator.
+struct WeightedSum {
   Denominator total = Denominator::empty();
-  float sum = 0;
+  float values[kMergedColumns] = {};
+
+  WAVEATTN_FN void add(float2 denominator, float4 output) {
+    const Denominator own = {denominator.x, denominator.y};
+    raise_top(float_max(total.top, own.top));
+    const float weight = own.weight_under(total.top);
+    total.weight += weight;
+    values[0] += weight * output.x;
+    values[1] += weight * output.y;
+    values[2] += weight * output.z;
+    values[3] += weight * output.w;
+  }
+
+  // Leaves each of `lanes` neighbours with the sum of them all.
+  WAVEATTN_FN void join_lanes(u32 lanes) {
+    float top = total.top;
 #pragma unroll 1
-  for (int first = 0; first < splits; first += kBatch) {
-    const auto split = [&](int i) { return lesser(first + i, splits - 1); };
-    const int own_place = lane_index() % kBatch;
-    const auto stored =
-        load_global<float2>(workspace.denominator_address(blockIdx.x, split(own_place)));
-    float values[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      values[i] = load_global<float>(workspace.output_address(blockIdx.x, split(i)) +
-                                     column * sizeof(float));
-    }
-    const Denominator own = {stored.x, first + own_place < splits ? stored.y : 0};
-    float top = float_max(total.top, own.top);
-#pragma unroll
-    for (int mask = 1; mask < kBatch; mask *= 2) top = float_max(top, from_lane_xor(top, mask));
-    const float own_weight = own.weight_under(top), decay = total.decay_to(top);
-    total = {top, total.weight * decay};
-    sum *= decay;
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const float weight = from_lane(own_weight, i);
-      total.weight += weight;
-      sum += weight * values[i];
+    for (u32 mask = 1; mask < lanes; mask *= 2) top = float_max(top, from_lane_xor(top, mask));
+    raise_top(top);
+#pragma unroll 1
+    for (u32 mask = 1; mask < lanes; mask *= 2) {
+      total.weight += from_lane_xor(total.weight, mask);
+      for (float& value : values) value += from_lane_xor(value, mask);
     }
   }
-  if (threadIdx.x <= last_column)
-    store_global(out, narrow_to_half(sum * total.normaliser_for(total), args.dtype));
-  if (threadIdx.x == 0 && args.lse.address) store_global(lse, total.log());
+
+ private:
+  WAVEATTN_FN void raise_top(float top) {
+    const float decay = total.decay_to(top);
+    total = {top, total.weight * decay};
+    for (float& value : values) value *= decay;
+  }
+};
+
+// Launched as a dependent of the attention kernel. `lanes` neighbours, a power of two, share out
+// the splits of four columns. All of decode waits on what follows `wait_for_prior_kernel`, so that
+// is short, and with up to `lanes` splits it goes to memory once.
+extern "C" __global__ void merge_splits(const __grid_constant__ AttentionArgs args, u32 lanes) {
+  const SplitWorkspace workspace(args);
+  const u64 thread = static_cast<u64>(blockIdx.x) * blockDim.x + threadIdx.x;
+  const u32 row_threads = divide_up(args.head_dim_v, kMergedColumns) * lanes;
+  const u64 rows = SplitWorkspace::row_count(args);
+  // Threads past the last row repeat it, since whole warps exchange.
+  const u32 row = lesser(thread / row_threads, rows - 1);
+  const int column = thread % row_threads / lanes * kMergedColumns;
+  const int first_split = threadIdx.x % lanes;
+  const int width = thread / row_threads < rows && first_split == 0 ? args.head_dim_v - column : 0;
+  const RowIndex index(row, args.sequences.len_q, args.heads_q);
+  const u64 out = index.in(args.out, column);
+  const u64 lse = args.lse.address && column == 0 && width > 0 ? index.in(args.lse) : 0;
+  u64 denominator = workspace.denominator_address(row, first_split);
+  u64 values = workspace.output_address(row, first_split) + column * sizeof(float);
+  const bool has_split = first_split < args.grid.splits;
+  // These also keep the compiler from moving all the above past the wait.
+  if (has_split) prefetch_global(denominator), prefetch_global(values);
+  if (width > 0) prefetch_global(out);
+  if (lse) prefetch_global(lse);
+  wait_for_prior_kernel();
+
+  WeightedSum sum;
+#pragma unroll 1
+  for (int split = first_split; split < args.grid.splits; split += lanes) {
+    sum.add(load_global<float2>(denominator), load_global<float4>(values));
+    denominator += lanes * sizeof(Denominator);
+    values += lanes * workspace.row_bytes;
+  }
+  sum.join_lanes(lanes);
+
+  const float normaliser = sum.total.weight == 0 ? 0 : fast_reciprocal(sum.total.weight);
+#pragma unroll
+  for (int i = 0; i < kMergedColumns; ++i) {
+    const u16 value = narrow_to_half(sum.values[i] * normaliser, args.dtype);
+    if (i < width) store_global(out + i * args.out.element, value);
+  }
+  if (lse) store_global(lse, sum.total.log());
 }
 
 // One block a row.

@@ -118,6 +118,14 @@ shared_structs! {
         regular_kv: i32,
     }
 
+    /// A number to divide by: the quotient of `n` is `n * multiplier >> 31 + shift`.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    struct Divisor {
+        value: u32,
+        multiplier: u32,
+        shift: u32,
+    }
+
     /// How the Hopper kernel cuts a call into jobs, beside what [`Grid`] says.
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
     struct Tiling {
@@ -126,8 +134,14 @@ shared_structs! {
         jobs: i32,
         /// `head_packs` for each sequence, or in all when the queries are packed.
         streams: i32,
-        head_packs: i32,
-        heads_per_kv_head: i32,
+        /// The jobs and the streams of a full group, and the streams of the last.
+        group_jobs: Divisor,
+        group_streams: Divisor,
+        last_group_streams: Divisor,
+        splits: Divisor,
+        head_packs: Divisor,
+        heads_per_kv_head: Divisor,
+        page_size: Divisor,
         /// The query heads, all of one K/V head, that share a tile.
         packed_heads: i32,
         /// 65,536 over `packed_heads`, rounded up.
@@ -138,6 +152,8 @@ shared_structs! {
         box_keys: i32,
         /// Nonzero if keys and values should leave the cache before anything else.
         evicts_keys_first: i32,
+        /// Nonzero if a job's number alone gives its first tile of keys.
+        starts_at_first_key: i32,
     }
 
     /// One attention call.

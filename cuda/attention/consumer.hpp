@@ -34,6 +34,10 @@ struct Turns {
 // A consumer's end of a ring of tiles.
 template <class Tile, int kSlots, int kReaders>
 struct TileReader {
+  // A wait costs nothing behind the turn before, provided that the tile is there. In decode or a
+  // short ring it seldom is, and the wait would keep a slot from the producer.
+  static constexpr bool kWaitsEarly = kSlots > 2 && kReaders > 1;
+
   Tile* tiles;
   RingBuffer<kSlots, kReaders> ring;
   RingState<kSlots> state = ring.start();
@@ -93,13 +97,15 @@ class Consumer {
     int finished;
     for (;;) {
       weigh_tile();
-      const bool job_ends = ++tile_ == end_tile_;
+      if (!values_.kWaitsEarly) values_.wait(gathers());
+      tile_ += call_.tile_step();
+      const bool job_ends = tile_ >= end_tile_;
       if (job_ends) {
         finished = slot_;
         clear_values_past_end();
         if (!begin_job()) break;
-        keys_.wait(gathers());
       }
+      if (job_ends || !keys_.kWaitsEarly) keys_.wait(gathers());
 
       turns_.wait();
       start_product_sum<kType>(output_, weights_, values_.current());
@@ -146,9 +152,8 @@ class Consumer {
   }
 
   WAVEATTN_FN void finish_scores(bool first_of_job) {
-    // The next turn's tiles are checked here, where the time is hidden behind the product.
-    values_.wait(gathers());
-    if (tile_ + 1 < end_tile_) keys_.wait_for_next(gathers());
+    if (values_.kWaitsEarly) values_.wait(gathers());
+    if (keys_.kWaitsEarly && tile_ + 1 < end_tile_) keys_.wait_for_next(gathers());
     finish_product<0>(scores_);
     keys_.release();
     if (kQueriesInRegisters ? first_of_job : tile_ + 1 == end_tile_) queries_.release();
@@ -166,7 +171,7 @@ class Consumer {
   // The first consumer clears it for all: no product reads the tile before that one's next turn.
   WAVEATTN_FN void clear_values_past_end() {
     if (index_ == 0 && first_foreign_row_ < kTileKeys) {
-      values_.current().clear_from(first_foreign_row_);
+      values_.current().clear_from<kValueChunks>(first_foreign_row_);
       fence_async_proxy();
     }
     syncwarp();
@@ -189,8 +194,8 @@ class Consumer {
   WorkReader jobs_;
   const Turns turns_;
   TileReader<QueryTile, 1, 1> queries_;
-  TileReader<KeyTile, kStages, kConsumers> keys_;
-  TileReader<ValueTile, kStages, kConsumers> values_;
+  TileReader<KeyTile, kKeyStages, kConsumers> keys_;
+  TileReader<ValueTile, kValueStages, kConsumers> values_;
 
   int slot_;
   int tile_;

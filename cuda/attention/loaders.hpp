@@ -11,12 +11,13 @@ struct KeyPlace {
   int token;
 
   // `key` is below the sequence's length.
-  WAVEATTN_FN static KeyPlace of(const Sequences& all, const Sequence& sequence, u32 key) {
+  WAVEATTN_FN static KeyPlace of(const Call& call, const Sequence& sequence, u32 key) {
+    const Sequences& all = call.args.sequences;
     if (!all.block_table.address) {
       return {all.cu_seqlens_k.address ? 0 : sequence.batch,
               sequence.keys.first + static_cast<int>(key)};
     }
-    const u32 page_size = all.page_size;
+    const Divisor& page_size = call.tiling.page_size;
     return {safe_page(all, read_page(all, sequence.batch, key / page_size)),
             static_cast<int>(key % page_size)};
   }
@@ -63,8 +64,7 @@ struct TmaLoader {
     // Only a copy can mark the slot full, so a tile without keys takes one from batch -1, which
     // lies outside every tensor.
     const bool loads = has_keys || lane_index() == 0;
-    const KeyPlace place =
-        has_keys ? KeyPlace::of(call.args.sequences, work.sequence, key) : KeyPlace{-1, 0};
+    const KeyPlace place = has_keys ? KeyPlace::of(call, work.sequence, key) : KeyPlace{-1, 0};
     const int chunks = chunks_of(kValues ? call.args.head_dim_v : call.args.head_dim);
     const int bytes = count_lanes(loads) * call.tiling.box_keys * chunks * sizeof(Chunk);
     if (lane_index() == 0) ring.producer_wait_for_empty(state, bytes);
@@ -80,9 +80,35 @@ struct TmaLoader {
       });
     }
     ring.template producer_signal_full<Transfer::kTma>(state);
+    if (kConsumers == 1 && !kValues && row < kTileKeys) {
+      prefetch_page_number(work.sequence, key + kTilesAhead * call.tile_step() * kTileKeys);
+    }
+  }
+
+  // Starts the keys and values of one tile on their way to the L2 cache.
+  WAVEATTN_FN void prefetch(const Sequence& sequence, int kv_head, int tile) const {
+    const int row = lane_index() * call.tiling.box_keys;
+    const int key = tile * kTileKeys + row;
+    if (row >= kTileKeys || key >= sequence.keys.count) return;
+    const KeyPlace place = KeyPlace::of(call, sequence, key);
+    const auto fetch = [&](int panel, const TensorMap& map) {
+      tma_prefetch(map, {panel * kPanelColumns, kv_head, place.token, place.batch_or_page},
+                   CachePolicy(call.tiling.evicts_keys_first));
+    };
+    for_each_panel<KeyTile>(call.maps.k, chunks_of(call.args.head_dim), fetch);
+    for_each_panel<ValueTile>(call.maps.v, chunks_of(call.args.head_dim_v), fetch);
   }
 
  private:
+  static constexpr u32 kTilesAhead = 3;
+
+  // Decode keeps memory so busy that a miss in the block table takes longer than a tile.
+  WAVEATTN_FN void prefetch_page_number(const Sequence& sequence, u32 key) const {
+    const Table& table = call.args.sequences.block_table;
+    if (!table.address || key >= sequence.keys.count) return;
+    prefetch_global(entry_address(table, sequence.batch, key / call.tiling.page_size));
+  }
+
   template <class Tile, class Copy>
   WAVEATTN_FN static void for_each_panel(const PanelMaps& maps, int chunks, Copy copy) {
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
@@ -115,7 +141,7 @@ struct GatherLoader {
     gather(to, ring, state, rows.element, width, [&](int row) -> u64 {
       const int key = tile * kTileKeys + row;
       if (key >= work.sequence.keys.count) return 0;
-      const KeyPlace place = KeyPlace::of(call.args.sequences, work.sequence, key);
+      const KeyPlace place = KeyPlace::of(call, work.sequence, key);
       return row_address(rows, place.batch_or_page, place.token, work.kv_head);
     });
   }

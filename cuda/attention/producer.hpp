@@ -33,7 +33,7 @@ WAVEATTN_FN void load_jobs(const Call& call, Shared& shared, Scheduler scheduler
       query_state.step();
     }
 #pragma unroll 1
-    for (int tile = work.tiles.begin; tile < work.tiles.end; ++tile) {
+    for (int tile = work.tiles.begin; tile < work.tiles.end; tile += call.tile_step()) {
       if constexpr (kDuties & kLoadKeys) {
         loader.template load_keys<false>(shared.keys[key_state.stage], shared.key_signals.ring(),
                                          key_state, work, tile);
@@ -50,6 +50,12 @@ WAVEATTN_FN void load_jobs(const Call& call, Shared& shared, Scheduler scheduler
     }
     syncwarp();
   }
+}
+
+// Memory would idle for over a microsecond while a block sets up, which decode never makes good.
+WAVEATTN_FN void prefetch_first_tile(const Call& call) {
+  const JobPlace job(call, blockIdx.x);
+  TmaLoader{call}.prefetch(Sequence(call.args.sequences, job.rows.batch), job.kv_head, job.split);
 }
 
 WAVEATTN_FN void produce(const Call& call, Shared& shared, Scheduler scheduler) {

@@ -17,7 +17,7 @@ WAVEATTN_FN void store_aligned_row(Output& output, int half, u64 address, int wi
     return pack_halves(output.at(half, i), output.at(half, i + 1), kType);
   };
 #pragma unroll
-  for (int i = 0; i < Output::kPerRow; i += 4) {
+  for (int i = 0; i < kRowValues; i += 4) {
     const u32 left = pair(i), right = pair(i + 2);
     const u32 received = from_lane_xor(odd ? left : right, 1);
     const uint2 four = {odd ? received : left, odd ? right : received};
@@ -28,22 +28,22 @@ WAVEATTN_FN void store_aligned_row(Output& output, int half, u64 address, int wi
 
 WAVEATTN_FN void store_strided_row(Output& output, int half, u64 address, i64 stride, int width) {
 #pragma unroll
-  for (int i = 0; i < Output::kPerRow; ++i) {
+  for (int i = 0; i < kRowValues; ++i) {
     const int column = Output::first_column() + Output::column_step(i);
     const u16 value = narrow_to_half(output.at(half, i), kType);
     if (column < width) store_global(address + byte_offset(column, stride), value);
   }
 }
 
-// The workspace pads its rows, so a pair may run past an odd `width`.
+// Also writes the row's padding in the workspace, which the merge reads and drops.
 WAVEATTN_FN void store_split_row(Output& output, int half, u64 address, int width) {
-  const int column = Output::first_column();
-  const u64 own = address + column * sizeof(float);
+  static_assert(kSplitRowMultiple == Output::column_step(2));
+  const u64 own = address + Output::first_column() * sizeof(float);
 #pragma unroll
-  for (int i = 0; i < Output::kPerRow; i += 2) {
+  for (int i = 0; i < kRowValues; i += 2) {
     const float2 pair = {output.at(half, i), output.at(half, i + 1)};
     const int step = Output::column_step(i);
-    if (step < width - column) store_global(own + step * sizeof(float), pair);
+    if (step < width) store_global(own + step * sizeof(float), pair);
   }
 }
 
@@ -66,7 +66,7 @@ WAVEATTN_FN void write_result(Output& output, const Softmax& softmax, const Call
     return row_address(tensor, batch, first_token + rows[half].query, rows[half].head);
   };
 
-  Denominator totals[2] = {softmax.denominator(0), softmax.denominator(1)};
+  Denominator totals[2] = {softmax.denominator(output, 0), softmax.denominator(output, 1)};
   float factors[2];
   for_both_rows([&](int half) {
     if (kGeneral) totals[half].top -= shared_alibi_bias(args, rows[half].head);

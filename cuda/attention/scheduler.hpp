@@ -5,44 +5,60 @@
 
 namespace waveattn {
 
-// Job `index`. A stream is one pack of heads, of one sequence unless the queries are packed.
-// Streams run in groups whose keys and values fit the L2 cache, and within a group the last
+// The splits take a sequence's tiles in turn, so that together they read one stretch of memory at a
+// time. On an H100 that is 2 us faster than a run of tiles each. The range ends with its last tile.
+WAVEATTN_FN Range share_of(Range tiles, int split, const Divisor& splits) {
+  const int first = tiles.begin + split;
+  if (first >= tiles.end) return {0, 0};
+  return {first, tiles.end - static_cast<int>((tiles.end - 1 - first) % splits)};
+}
+
+// What a job's number says. A stream is one pack of heads, of one sequence unless the queries are
+// packed. Streams run in groups whose keys and values fit the L2 cache, and within a group the last
 // queries go first: under a causal mask those are the longest jobs, so the short ones fill the end.
+struct JobPlace {
+  SequenceTile rows;
+  int first_head;
+  int kv_head;
+  int split;
+
+  WAVEATTN_FN JobPlace(const Call& call, u32 index) {
+    const Tiling& tiling = call.tiling;
+    const u32 first_stream = index / tiling.group_jobs * tiling.group_streams.value;
+    const bool in_last_group = first_stream + tiling.group_streams.value > tiling.streams;
+    const Divisor group_streams = in_last_group ? tiling.last_group_streams : tiling.group_streams;
+    const u32 stream = first_stream + index % tiling.group_jobs % group_streams;
+    const u32 rank = index % tiling.group_jobs / group_streams;
+    rows = {static_cast<int>(stream / tiling.head_packs),
+            call.args.grid.query_tiles - 1 - static_cast<int>(rank / tiling.splits)};
+    first_head = stream % tiling.head_packs * tiling.packed_heads;
+    kv_head = first_head / tiling.heads_per_kv_head;
+    split = rank % tiling.splits;
+  }
+};
+
 WAVEATTN_FN Work describe_work(const Call& call, u32 index) {
   const AttentionArgs& args = call.args;
   const Tiling& tiling = call.tiling;
-  const u32 splits = args.grid.splits;
-  const u32 full_group = args.grid.heads_per_group;
-  const u32 group_jobs = full_group * args.grid.query_tiles * splits;
-  const u32 first_stream = index / group_jobs * full_group;
-  const u32 group_streams = lesser(full_group, tiling.streams - first_stream);
-  const u32 stream = first_stream + index % group_jobs % group_streams;
-  const u32 rank = index % group_jobs / group_streams;
-  const int split = rank % splits;
-
-  const u32 packs = tiling.head_packs;
+  auto [place, first_head, kv_head, split] = JobPlace(call, index);
   const int tile_tokens = kConsumers * tiling.group_tokens;
-  SequenceTile place = {static_cast<int>(stream / packs),
-                        args.grid.query_tiles - 1 - static_cast<int>(rank / splits)};
   if (args.sequences.cu_seqlens_q.address) {
     place = find_packed_tile(args.sequences, place.tile, 1, tile_tokens);
   }
   const int first_query = place.tile * tile_tokens;
-  const u32 first_head = stream % packs * tiling.packed_heads;
   Sequence sequence(args.sequences, place.batch);
 
   const Visibility visibility(args.band, sequence);
   const int last_query = lesser(first_query + tile_tokens, sequence.queries.count) - 1;
   const Range seen = visibility.seen_by_any(first_query, last_query);
-  Range tiles = split_of(tiles_holding(seen, kTileKeys), split, splits);
+  Range tiles = share_of(tiles_holding(seen, kTileKeys), split, tiling.splits);
   Range unmasked = visibility.seen_by_all(first_query, last_query);
-  if (tiles.begin == tiles.end) {
+  if (tiles.begin >= tiles.end) {
     // Rows that see nothing still need their zeros, and get them from one wholly hidden tile.
     tiles = {0, 1};
     unmasked = {0, 0};
     sequence.keys.count = 0;
   }
-  const int kv_head = first_head / tiling.heads_per_kv_head;
   // Gathering fills what lies past the length with zeros, and so does a box past the tensor's end.
   const bool box_ends_with_tensor =
       !args.sequences.block_table.address && tiling.box_keys == kTileKeys &&
@@ -50,8 +66,7 @@ WAVEATTN_FN Work describe_work(const Call& call, u32 index) {
   const int first_foreign_row = box_ends_with_tensor || !call.uses_tma()
                                     ? kTileKeys
                                     : sequence.keys.count - (tiles.end - 1) * kTileKeys;
-  return {sequence, first_query,      static_cast<int>(first_head), kv_head, split, tiles,
-          unmasked, first_foreign_row};
+  return {sequence, first_query, first_head, kv_head, split, tiles, unmasked, first_foreign_row};
 }
 
 // Thread 0 of a block runs this.

@@ -1,6 +1,7 @@
 // What the roles of the attention kernel share: its shape, its arguments and its shared memory.
 #pragma once
 
+#include "attention/divisor.hpp"
 #include "common/band.hpp"
 #include "hopper/copy.hpp"
 #include "hopper/ring.hpp"
@@ -16,11 +17,18 @@ constexpr int kHeadDimV = WAVEATTN_HEAD_DIM_V;
 constexpr int kConsumers = WAVEATTN_CONSUMERS;
 constexpr int kTileKeys = WAVEATTN_TILE_KEYS;
 // Slots in the ring of keys, and in that of values.
-constexpr int kStages = WAVEATTN_STAGES;
+constexpr int kKeyStages = WAVEATTN_KEY_STAGES;
+constexpr int kValueStages = WAVEATTN_VALUE_STAGES;
 constexpr bool kQueriesInRegisters = WAVEATTN_QUERIES_IN_REGISTERS;
 // Whether it takes any strides and page size, and can modify scores.
 constexpr bool kGeneral = WAVEATTN_GENERAL;
+// Whether a chunk of ones follows each row of values, so that the product sums the weights too.
+constexpr bool kOnesColumn = WAVEATTN_ONES_COLUMN;
 
+constexpr int kValueChunks = kHeadDimV / kChunkColumns;
+constexpr int kOutputColumns = kHeadDimV + kOnesColumn * kChunkColumns;
+// A thread's elements in a row of the output, without the sums that follow them.
+constexpr int kRowValues = Accumulator<kHeadDimV>::kPerRow;
 constexpr int kBlockThreads = (1 + kConsumers) * kGroupThreads;
 constexpr int kWorkStages = 4;
 
@@ -47,9 +55,11 @@ struct Call {
   const Tiling& tiling;
 
   WAVEATTN_FN bool uses_tma() const { return !kGeneral || tiling.box_keys > 0; }
+  // From one of a job's tiles to the next.
+  WAVEATTN_FN int tile_step() const { return tiling.splits.value; }
 };
 
-// One block's job: a tile of rows against a run of key tiles. A consumer's 64 rows are
+// One block's job: a tile of rows against its split's tiles of keys. A consumer's 64 rows are
 // `tiling.group_tokens` tokens, each with `tiling.packed_heads` heads that share keys and values.
 struct Work {
   Sequence sequence;
@@ -57,7 +67,7 @@ struct Work {
   int first_head;
   int kv_head;
   int split;
-  // Empty only in the job that says that there are no more.
+  // The first, and one past the last. Empty only in the job that says that there are no more.
   Range tiles;
   // The keys that all its rows see.
   Range unmasked;
@@ -83,22 +93,22 @@ struct Row {
 
 using QueryTile = SharedTile<kGroupRows, kHeadDim>;
 using KeyTile = SharedTile<kTileKeys, kHeadDim>;
-using ValueTile = SharedTile<kTileKeys, kHeadDimV>;
+using ValueTile = SharedTile<kTileKeys, kOutputColumns>;
 
 using Scores = Accumulator<kTileKeys>;
 using Weights = RegisterTile<kTileKeys>;
-using Output = Accumulator<kHeadDimV>;
+using Output = Accumulator<kOutputColumns>;
 
 using WorkRing = NvidiaMbarBackend<kWorkStages>;
 
 struct Shared {
   QueryTile queries[kConsumers];
-  KeyTile keys[kStages];
-  ValueTile values[kStages];
+  KeyTile keys[kKeyStages];
+  ValueTile values[kValueStages];
   Work work[kWorkStages];
   RingSignals<1, 1> query_signals[kConsumers];
-  RingSignals<kStages, kConsumers> key_signals;
-  RingSignals<kStages, kConsumers> value_signals;
+  RingSignals<kKeyStages, kConsumers> key_signals;
+  RingSignals<kValueStages, kConsumers> value_signals;
   Mbarrier work_signals[2 * kWorkStages];
 
   WAVEATTN_FN WorkRing work_ring() { return WorkRing(work_signals); }

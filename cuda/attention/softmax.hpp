@@ -6,9 +6,42 @@
 
 namespace waveattn {
 
+// Sets each weight to `exp2(exponent_of(score, half))`, and shows each rounded pair to `count`.
+//
+// Pairs go through the stages one behind another. The compiler would bunch like instructions
+// together, which is 6% slower beside another warp group's products on an H100.
+template <class ExponentOf, class Count>
+WAVEATTN_FN void weigh(Scores& scores, Weights& weights, ExponentOf exponent_of, Count count) {
+  // A pair is two neighbours in a row, and the rows alternate.
+  constexpr int kPairs = Scores::kPerRow;
+  float2 pending[kPairs];
+  const auto exists = [](int pair) { return 0 <= pair && pair < kPairs; };
+  const auto rounded = [&](int pair) -> u32& { return weights.pair(pair % 2, pair / 2 * 2); };
+#pragma unroll
+  for (int step = 0; step < kPairs + 4; ++step) {
+    if (const int pair = step; exists(pair)) {
+      const int half = pair % 2, i = pair / 2 * 2;
+      pending[pair] = {pinned(exponent_of(scores.at(half, i), half)),
+                       pinned(exponent_of(scores.at(half, i + 1), half))};
+    }
+    if (const int pair = step - 1; exists(pair)) {
+      pending[pair] = {pinned(fast_exp2(pending[pair].x)), pinned(fast_exp2(pending[pair].y))};
+    }
+    if (const int pair = step - 3; exists(pair)) {
+      rounded(pair) = pinned(pack_halves(pinned(pending[pair].x), pinned(pending[pair].y), kType));
+    }
+    if (const int pair = step - 4; exists(pair)) count(pinned(rounded(pair)), pair % 2);
+    if (exists(step - 1)) scheduling_fence();
+  }
+}
+
 // Weights are `exp(score - top)`, where `top` need not be the row's maximum: any score will do as
 // long as no weight overflows. So most tiles are weighed against the top that they find, with no
-// maximum and no rescaling of the output, and a tile is weighed again only if its sum proves large.
+// maximum and no rescaling of the output, and a tile is weighed again only if a weight proves
+// large.
+//
+// The denominator sums the weights as they are rounded for the product. A row's largest weight is
+// seldom exact, and its rounding error would otherwise scale the whole row.
 class Softmax {
  public:
   // A score is `scale`, which is positive, times the value that this is given.
@@ -28,14 +61,18 @@ class Softmax {
     raise_top(scores, output);
     // Subtracting before scaling keeps huge scores exact.
     const float top[2] = {finite_top(0), finite_top(1)};
-    weigh(scores, weights, sum_, [&](float score, int half) {
-      return fast_exp2(fmaf(score - top[half], exponent_scale_, kWeightShift));
+    const auto exponent_of = [&](float score, int half) {
+      return fmaf(score - top[half], exponent_scale_, kWeightShift);
+    };
+    weigh(scores, weights, exponent_of, [&](u32 pair, int half) {
+      if (!kOnesColumn) sum_[half] += sum_of_pair(pair, kType);
     });
   }
 
-  // The whole quad calls these.
-  WAVEATTN_FN Denominator denominator(int half) const {
-    return {top_[half] * scale_, sum_over_row(sum_[half]) * kOutputUnit};
+  // The whole quad calls this.
+  WAVEATTN_FN Denominator denominator(Output& output, int half) const {
+    const float sum = kOnesColumn ? output.at(half, Output::kPerRow - 1) : sum_over_row(sum_[half]);
+    return {top_[half] * scale_, sum * kOutputUnit};
   }
 
   // Weights carry a factor that keeps small ones clear of f16's subnormals. This undoes it.
@@ -43,36 +80,31 @@ class Softmax {
   static constexpr float kOutputUnit = 1.f / (1 << kWeightShift);
 
  private:
-  // A thread's sum over a tile bounds its weights, which f16 must hold.
-  static constexpr float kLargestTileSum = 32768;
+  // Half of what f16 holds.
+  static constexpr float kLargestWeight = 32768;
   // Below this, rounding `top * exponent_scale_` changes a weight by under 2^-15.
   static constexpr float kLargestFusedTop = 1024;
 
   WAVEATTN_FN float finite_top(int half) const { return top_[half] == -kInfinity ? 0 : top_[half]; }
 
-  template <class WeightOf>
-  WAVEATTN_FN static void weigh(Scores& scores, Weights& weights, float (&sum)[2],
-                                WeightOf weight_of) {
-#pragma unroll
-    for (int i = 0; i < Scores::kPerRow; i += 2) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float first = weight_of(scores.at(half, i), half);
-        const float second = weight_of(scores.at(half, i + 1), half);
-        sum[half] += first + second;
-        weights.pair(half, i) = pack_halves(first, second, kType);
-      }
-    }
-  }
-
+  // Returns whether the weights will do, and counts them if so.
   WAVEATTN_FN bool try_old_top(Scores& scores, Weights& weights) {
     const float bias[2] = {fmaf(-top_[0], exponent_scale_, kWeightShift),
                            fmaf(-top_[1], exponent_scale_, kWeightShift)};
+    const auto exponent_of = [&](float score, int half) {
+      return fmaf(score, exponent_scale_, bias[half]);
+    };
+    if constexpr (kOnesColumn) {
+      u32 largest = 0;
+      weigh(scores, weights, exponent_of,
+            [&](u32 pair, int) { largest = max_of_pairs(largest, pair); });
+      // A NaN fails too, since it may hide the other row's overflow.
+      return !any_lane(!(sum_of_pair(largest, kType) <= kLargestWeight));
+    }
     float sum[2] = {-0.f, -0.f};
-    weigh(scores, weights, sum, [&](float score, int half) {
-      return fast_exp2(fmaf(score, exponent_scale_, bias[half]));
-    });
-    if (any_lane(float_max(sum[0], sum[1]) > kLargestTileSum)) return false;
+    weigh(scores, weights, exponent_of,
+          [&](u32 pair, int half) { sum[half] += sum_of_pair(pair, kType); });
+    if (any_lane(float_max(sum[0], sum[1]) > kLargestWeight)) return false;
     sum_[0] += sum[0];
     sum_[1] += sum[1];
     return true;
@@ -100,7 +132,7 @@ class Softmax {
   float scale_;
   float exponent_scale_;
   float top_[2];
-  // Of this thread's columns only.
+  // Of this thread's columns only, and unused with the column of ones.
   float sum_[2];
   // The same across a warp.
   bool top_is_usable_;

@@ -55,10 +55,13 @@ WAVEATTN_FN void tma_load_multicast(void* to, const TensorMap& map, BoxOrigin at
 }
 
 // Brings a box into the L2 cache.
-WAVEATTN_FN void tma_prefetch(const TensorMap& map, BoxOrigin at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w)
-               : "memory");
+WAVEATTN_FN void tma_prefetch(const TensorMap& map, BoxOrigin at,
+                              CachePolicy policy = CachePolicy()) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          &map),
+      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "l"(policy.bits)
+      : "memory");
 }
 
 // In the copies below, addresses and sizes are multiples of 16 bytes.

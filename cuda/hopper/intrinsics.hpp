@@ -46,6 +46,15 @@ WAVEATTN_FN u32 pack_halves(float low, float high, int dtype) {
   return pair;
 }
 
+WAVEATTN_FN float sum_of_pair(u32 pair, int dtype) {
+  if (dtype == kTypeF16) return widen_half(pair, dtype) + widen_half(pair >> 16, dtype);
+  // A shift would become a multiplication, and crowd the pipe that softmax needs.
+  return __uint_as_float(__byte_perm(pair, 0, 0x1044)) + __uint_as_float(pair & 0xffff0000);
+}
+
+// Half by half, for either type, of numbers that are not negative. A NaN is the greatest.
+WAVEATTN_FN u32 max_of_pairs(u32 a, u32 b) { return __vmaxu2(a, b); }
+
 WAVEATTN_FN u16 narrow_to_half(float x, int dtype) {
   return static_cast<u16>(pack_halves(x, 0, dtype));
 }
@@ -68,6 +77,11 @@ WAVEATTN_FN void store_global(u64 address, T value) {
   *global_pointer<T>(address) = value;
 }
 
+// Brings a line near, for a load that comes soon.
+WAVEATTN_FN void prefetch_global(u64 address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
+}
+
 WAVEATTN_FN int load_uniform(u64 address) { return __ldg(global_pointer<const int>(address)); }
 
 WAVEATTN_FN u32 shared_address(const void* pointer) {
@@ -78,8 +92,6 @@ WAVEATTN_FN u32 shared_address(const void* pointer) {
 WAVEATTN_FN int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 WAVEATTN_FN bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 WAVEATTN_FN int count_lanes(bool condition) { return __popc(__ballot_sync(kAllLanes, condition)); }
-
-WAVEATTN_FN float from_lane(float value, int lane) { return __shfl_sync(kAllLanes, value, lane); }
 
 template <class T>
 WAVEATTN_FN T from_lane_xor(T value, int mask) {
@@ -92,6 +104,21 @@ WAVEATTN_FN int lane_index() {
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
   __builtin_assume(lane >= 0 && lane < kWarpThreads);
   return lane;
+}
+
+// Keeps instructions on their side of it. It is an event for profilers and does nothing else, but
+// ptxas moves no arithmetic across it. Only speed rests on that.
+WAVEATTN_FN void scheduling_fence() { asm volatile("pmevent 0;" ::: "memory"); }
+
+// Ties a value to this point, so that it reaches ptxas on the same side of every fence.
+WAVEATTN_FN float pinned(float value) {
+  asm volatile("" : "+f"(value));
+  return value;
+}
+
+WAVEATTN_FN u32 pinned(u32 value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 WAVEATTN_FN int index_in_group() { return threadIdx.x % kGroupThreads; }

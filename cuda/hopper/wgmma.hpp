@@ -18,7 +18,7 @@ using Chunk = uint4;
 // of row `r` lies at position `c ^ r % 8`: the swizzle that TMA writes and wgmma reads.
 template <int kRows, int kColumns>
 struct alignas(1024) SharedTile {
-  static_assert(kRows % kStepDepth == 0 && kColumns % kStepDepth == 0);
+  static_assert(kRows % kStepDepth == 0 && kColumns % kChunkColumns == 0);
   static constexpr int kPanels = (kColumns + kPanelColumns - 1) / kPanelColumns;
 
   Chunk panels[kPanels][kRows][kPanelChunks];
@@ -27,20 +27,27 @@ struct alignas(1024) SharedTile {
     return panels[index / kPanelChunks][row][(index ^ row) % kPanelChunks];
   }
 
-  // A warp group zeroes the rows from `first_row` on.
+  // A warp group zeroes the first `kChunks` chunks of the rows from `first_row` on.
+  template <int kChunks = kColumns / kChunkColumns>
   WAVEATTN_FN void clear_from(int first_row) {
+    const int first_chunk = index_in_group() % kPanelChunks;
 #pragma unroll 1
-    for (u32 i = first_row * kPanelChunks + index_in_group(); i < kRows * kPanelChunks;
-         i += kGroupThreads) {
-      for (auto& panel : panels) panel[i / kPanelChunks][i % kPanelChunks] = Chunk{};
+    for (int row = first_row + index_in_group() / kPanelChunks; row < kRows;
+         row += kGroupThreads / kPanelChunks) {
+#pragma unroll
+      for (int start = 0; start < kChunks; start += kPanelChunks) {
+        if (start + first_chunk < kChunks) chunk(row, start + first_chunk) = {};
+      }
     }
   }
 
-  // A warp group zeroes each row from its chunk `first_chunk` on.
-  WAVEATTN_FN void clear_columns_from(int first_chunk) {
+  // A warp group fills each row from its chunk `first_chunk` on with a pair of elements.
+  WAVEATTN_FN void fill_columns_from(int first_chunk, u32 pair) {
 #pragma unroll 1
     for (int index = first_chunk; index < kColumns / kChunkColumns; ++index) {
-      for (int row = index_in_group(); row < kRows; row += kGroupThreads) chunk(row, index) = {};
+      for (int row = index_in_group(); row < kRows; row += kGroupThreads) {
+        chunk(row, index) = {pair, pair, pair, pair};
+      }
     }
   }
 

@@ -11,13 +11,17 @@ template <int kColumns>
 struct Wgmma;
 
 #define WAVEATTN_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define WAVEATTN_NAMES_48 WAVEATTN_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define WAVEATTN_NAMES_64 WAVEATTN_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define WAVEATTN_NAMES_80 WAVEATTN_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define WAVEATTN_NAMES_96 WAVEATTN_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define WAVEATTN_NAMES_56 \
+  WAVEATTN_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27"
+#define WAVEATTN_NAMES_64 WAVEATTN_NAMES_56 ", %28, %29, %30, %31"
+#define WAVEATTN_NAMES_72 WAVEATTN_NAMES_64 ", %32, %33, %34, %35"
+#define WAVEATTN_NAMES_80 WAVEATTN_NAMES_72 ", %36, %37, %38, %39"
+#define WAVEATTN_NAMES_88 WAVEATTN_NAMES_80 ", %40, %41, %42, %43"
+#define WAVEATTN_NAMES_96 WAVEATTN_NAMES_88 ", %44, %45, %46, %47"
+#define WAVEATTN_NAMES_104 WAVEATTN_NAMES_96 ", %48, %49, %50, %51"
 #define WAVEATTN_NAMES_128 \
-  WAVEATTN_NAMES_96        \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+  WAVEATTN_NAMES_104 ", %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WAVEATTN_NAMES_136 WAVEATTN_NAMES_128 ", %64, %65, %66, %67"
 #define WAVEATTN_NAMES_256                                                                     \
   WAVEATTN_NAMES_128                                                                           \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, "    \
@@ -25,15 +29,18 @@ struct Wgmma;
   "%99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, "  \
   "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define WAVEATTN_EIGHT(i)                                                                     \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), \
-      "+f"(d[i + 6]), "+f"(d[i + 7])
+#define WAVEATTN_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define WAVEATTN_EIGHT(i) WAVEATTN_FOUR(i), WAVEATTN_FOUR(i + 4)
 #define WAVEATTN_SUMS_32 WAVEATTN_EIGHT(0), WAVEATTN_EIGHT(8)
-#define WAVEATTN_SUMS_48 WAVEATTN_SUMS_32, WAVEATTN_EIGHT(16)
-#define WAVEATTN_SUMS_64 WAVEATTN_SUMS_48, WAVEATTN_EIGHT(24)
-#define WAVEATTN_SUMS_80 WAVEATTN_SUMS_64, WAVEATTN_EIGHT(32)
-#define WAVEATTN_SUMS_96 WAVEATTN_SUMS_80, WAVEATTN_EIGHT(40)
-#define WAVEATTN_SUMS_128 WAVEATTN_SUMS_96, WAVEATTN_EIGHT(48), WAVEATTN_EIGHT(56)
+#define WAVEATTN_SUMS_56 WAVEATTN_SUMS_32, WAVEATTN_EIGHT(16), WAVEATTN_FOUR(24)
+#define WAVEATTN_SUMS_64 WAVEATTN_SUMS_56, WAVEATTN_FOUR(28)
+#define WAVEATTN_SUMS_72 WAVEATTN_SUMS_64, WAVEATTN_FOUR(32)
+#define WAVEATTN_SUMS_80 WAVEATTN_SUMS_72, WAVEATTN_FOUR(36)
+#define WAVEATTN_SUMS_88 WAVEATTN_SUMS_80, WAVEATTN_FOUR(40)
+#define WAVEATTN_SUMS_96 WAVEATTN_SUMS_88, WAVEATTN_FOUR(44)
+#define WAVEATTN_SUMS_104 WAVEATTN_SUMS_96, WAVEATTN_FOUR(48)
+#define WAVEATTN_SUMS_128 WAVEATTN_SUMS_104, WAVEATTN_FOUR(52), WAVEATTN_EIGHT(56)
+#define WAVEATTN_SUMS_136 WAVEATTN_SUMS_128, WAVEATTN_FOUR(64)
 #define WAVEATTN_SUMS_256                                                               \
   WAVEATTN_SUMS_128, WAVEATTN_EIGHT(64), WAVEATTN_EIGHT(72), WAVEATTN_EIGHT(80),        \
       WAVEATTN_EIGHT(88), WAVEATTN_EIGHT(96), WAVEATTN_EIGHT(104), WAVEATTN_EIGHT(112), \
@@ -72,11 +79,15 @@ struct Wgmma;
   };
 
 WAVEATTN_DEFINE_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
-WAVEATTN_DEFINE_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29", "%30")
+WAVEATTN_DEFINE_WGMMA(56, "%28", "%29", "%30", "%31", "%32", "%33", "%34")
 WAVEATTN_DEFINE_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
+WAVEATTN_DEFINE_WGMMA(72, "%36", "%37", "%38", "%39", "%40", "%41", "%42")
 WAVEATTN_DEFINE_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45", "%46")
+WAVEATTN_DEFINE_WGMMA(88, "%44", "%45", "%46", "%47", "%48", "%49", "%50")
 WAVEATTN_DEFINE_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53", "%54")
+WAVEATTN_DEFINE_WGMMA(104, "%52", "%53", "%54", "%55", "%56", "%57", "%58")
 WAVEATTN_DEFINE_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
+WAVEATTN_DEFINE_WGMMA(136, "%68", "%69", "%70", "%71", "%72", "%73", "%74")
 WAVEATTN_DEFINE_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
 
 }  // namespace waveattn

@@ -1,7 +1,7 @@
 //! How one kernel covers a problem: its jobs, their order and its workspace. Pure functions.
 
 use super::variants::{GROUP_ROWS, Variant};
-use crate::args::{Grid, SPLIT_ROW_MULTIPLE, Tiling, WORKSPACE_ALIGNMENT};
+use crate::args::{Divisor, Grid, SPLIT_ROW_MULTIPLE, Tiling, WORKSPACE_ALIGNMENT};
 use crate::problem::Problem;
 use crate::{DeviceInfo, Error, Result};
 
@@ -99,10 +99,10 @@ impl Geometry {
         };
         let split_row_bytes =
             4 * (2 + (args.head_dim_v as u64).next_multiple_of(SPLIT_ROW_MULTIPLE as u64));
+        let has_left_edge = -i64::from(args.band.lower) < sizes.keys as i64;
         // Whether the band gives a sequence's tiles of queries different numbers of keys.
-        let is_banded = tiles_each > 1
-            && (i64::from(args.band.upper) < sizes.keys as i64
-                || -i64::from(args.band.lower) < sizes.keys as i64);
+        let is_banded =
+            tiles_each > 1 && (has_left_edge || i64::from(args.band.upper) < sizes.keys as i64);
         let longest_span = sizes.keys.min(sizes.window + tile_tokens);
         // Under a causal mask, each tile of queries sees `tile_tokens` keys more than the one before.
         let causal_span =
@@ -143,6 +143,12 @@ impl Geometry {
             (_, true) => streams_per_kv_head * heads_in_cache(problem, &sizes, device),
         };
         let groups = streams.div_ceil(group_limit.max(1)).max(1);
+        let group_streams = streams.div_ceil(groups).max(1);
+        // Even jobs take as many rounds on fewer blocks, and a full last round keeps memory busy.
+        let blocks = match load.is_uneven {
+            true => jobs.min(load.blocks),
+            false => jobs.div_ceil(jobs.div_ceil(load.blocks).max(1)),
+        };
         // The layout is `SplitWorkspace`'s, which pads its denominators to an even count.
         let partial_bytes = match splits {
             1 => 0,
@@ -153,7 +159,6 @@ impl Geometry {
         Ok(Geometry {
             grid: Grid {
                 query_tiles: query_tiles as i32,
-                heads_per_group: streams.div_ceil(groups) as i32,
                 splits: splits as i32,
                 ..Grid::default()
             },
@@ -161,15 +166,21 @@ impl Geometry {
                 job_counter: 0,
                 jobs: jobs as i32,
                 streams: streams as i32,
-                head_packs: head_packs as i32,
-                heads_per_kv_head: sizes.heads_per_kv_head as i32,
+                group_jobs: Divisor::new(group_streams * query_tiles * splits),
+                group_streams: Divisor::new(group_streams),
+                last_group_streams: Divisor::new(streams.saturating_sub(1) % group_streams + 1),
+                splits: Divisor::new(splits),
+                head_packs: Divisor::new(head_packs),
+                heads_per_kv_head: Divisor::new(sizes.heads_per_kv_head),
+                page_size: Divisor::new(args.sequences.page_size as u64),
                 packed_heads: packed_heads as i32,
                 packed_heads_reciprocal: (1_u64 << 16).div_ceil(packed_heads) as i32,
                 group_tokens: group_tokens as i32,
                 box_keys: box_keys(problem, variant).unwrap_or(0) as i32,
                 evicts_keys_first: (reads_keys_once && is_brief(problem, &sizes, device)).into(),
+                starts_at_first_key: (!problem.has_packed_queries() && !has_left_edge).into(),
             },
-            blocks: jobs.min(load.blocks) as u32,
+            blocks: blocks as u32,
             output_rows: sizes.output_rows as u32,
             counter_offset,
             workspace_bytes: counter_offset

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::driver::Context;
 use super::launch::{Kernel, PreparedCall};
+use super::merge::{CLAIMED_BYTES, SplitMerge};
 use super::module::{Function, Module, cubin};
 use super::select::{Choice, eligible};
-use super::variants::{GROUP_THREADS, MOST_VALUE_COLUMNS, Variant};
+use super::variants::{GROUP_THREADS, Variant};
 use crate::Result;
 use crate::problem::Problem;
 
@@ -57,18 +58,14 @@ impl Kernels {
             .find(|choice| choice.built.name == name)
             .expect("it was listed");
         let twin = choices.last().filter(|_| !chosen.built.variant.general);
-        // A thread for each column that one launch makes, in whole warps.
-        let merge_threads = (problem.args.head_dim_v as u32)
-            .min(MOST_VALUE_COLUMNS)
-            .next_multiple_of(32);
+        let merge = self
+            .support
+            .function("merge_splits", SUPPORT_THREADS, CLAIMED_BYTES)?;
         Ok(PreparedCall {
             chosen: self.kernel(chosen)?,
             general_twin: twin.map(|twin| self.kernel(twin)).transpose()?,
             clear_job_counter: self.support.function("clear_job_counter", 1, 0)?,
-            merge_splits: self
-                .support
-                .function("merge_splits", merge_threads, 0)?
-                .dependent(),
+            merge_splits: SplitMerge(merge.dependent()),
         })
     }
 

@@ -1,6 +1,7 @@
 //! Launches a planned call.
 
 use super::geometry::Geometry;
+use super::merge::SplitMerge;
 use super::module::{Function, parameter};
 use super::tensor_map::{PanelMaps, Source, out_is_wide};
 use super::variants::MOST_VALUE_COLUMNS;
@@ -19,7 +20,7 @@ pub struct PreparedCall {
     /// Present if the chosen kernel is plain: addresses are known only at the launch.
     pub general_twin: Option<Kernel>,
     pub clear_job_counter: Function,
-    pub merge_splits: Function,
+    pub merge_splits: SplitMerge,
 }
 
 impl Prepared for PreparedCall {
@@ -59,11 +60,7 @@ impl Prepared for PreparedCall {
                 }
                 kernel.launch(stream, &part)?;
                 if part.grid.splits > 1 {
-                    self.merge_splits.launch(
-                        stream,
-                        kernel.geometry.output_rows,
-                        &mut [parameter(&part)],
-                    )?;
+                    self.merge_splits.launch(stream, &part, &kernel.geometry)?;
                 }
             }
         }

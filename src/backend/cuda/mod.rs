@@ -1,9 +1,11 @@
 //! NVIDIA Hopper GPUs, through the CUDA driver.
 
+mod divisor;
 mod driver;
 mod geometry;
 mod kernels;
 mod launch;
+mod merge;
 mod module;
 mod select;
 mod tensor_map;

@@ -105,6 +105,14 @@ impl Function {
         }
     }
 
+    /// `shared_bytes` is at most what the function was made with.
+    pub fn with_shared_bytes(&self, shared_bytes: u32) -> Function {
+        Function {
+            shared_bytes,
+            ..self.clone()
+        }
+    }
+
     /// # Safety
     /// `parameters` are the kernel's, and the memory that they name suits it and outlives its run.
     pub unsafe fn launch(

@@ -73,13 +73,15 @@ pub fn eligible(
 
 /// A third consumer fills the gaps that two leave, so its rows come cheaper than theirs.
 fn prefill_cost(Choice { built, geometry }: &Choice) -> f64 {
-    const THREE_CONSUMERS_COST: f64 = 1.25;
+    const THREE_CONSUMERS_COST: f64 = 1.17;
+    // What a turn costs besides its keys, in keys.
+    const TURN_COST: u32 = 32;
     let rows_cost = if built.variant.consumers == 3 {
         THREE_CONSUMERS_COST
     } else {
         1.0
     };
-    geometry.estimate * f64::from(built.variant.tile_keys) * rows_cost
+    geometry.estimate * f64::from(built.variant.tile_keys + TURN_COST) * rows_cost
 }
 
 /// Whether a plain kernel will do, provided that the addresses and `out` turn out to be aligned.

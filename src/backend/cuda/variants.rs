@@ -21,8 +21,11 @@ pub struct Variant {
     /// The warp groups that multiply. One is for decode.
     pub consumers: u32,
     pub tile_keys: u32,
-    /// Slots in the ring of keys, and in that of values.
-    pub stages: u32,
+    /// Slots in the two rings.
+    pub key_stages: u32,
+    pub value_stages: u32,
+    /// Whether 8 columns of ones follow the values, so that the tensor cores sum the weights.
+    pub ones_column: bool,
     pub queries_in_registers: bool,
     /// Takes any strides, page size and modified scores. The others are built without those paths.
     pub general: bool,
@@ -35,8 +38,10 @@ impl Variant {
 
     /// The tiles, and a last kilobyte for the jobs and signals. The kernel asserts it.
     pub fn shared_bytes(&self) -> u32 {
-        let [key, value] = [self.head_dim, self.head_dim_v]
+        let value_columns = self.head_dim_v + 8 * u32::from(self.ones_column);
+        let [key, value] = [self.head_dim, value_columns]
             .map(|columns| 2 * columns.next_multiple_of(PANEL_COLUMNS));
-        self.rows() * key + self.stages * self.tile_keys * (key + value) + 1024
+        let rings = self.tile_keys * (self.key_stages * key + self.value_stages * value);
+        self.rows() * key + rings + 1024
     }
 }

@@ -45,6 +45,23 @@ fn decode_packs_heads_and_fills_the_chip() {
 }
 
 #[test]
+fn even_jobs_fill_their_last_round() {
+    let inputs = dense([32, 1, 32, 128], [32, 4096, 8, 128]);
+    let geometry = choose(&inputs, &Options::new()).unwrap().geometry;
+    assert_eq!((geometry.tiling.jobs, geometry.blocks), (256, 128));
+}
+
+#[test]
+fn short_tiles_are_for_short_prompts() {
+    let kernel = |keys| {
+        let inputs = dense([2, 4096, 10, 64], [2, keys, 10, 64]);
+        choose(&inputs, &Options::new()).unwrap().built.name
+    };
+    assert_eq!(kernel(77), "prefill-bf16-d64-128x80");
+    assert_eq!(kernel(256), "prefill-bf16-d64-128x128");
+}
+
+#[test]
 fn boxes_stay_within_short_tensors() {
     let inputs = dense([2, 3, 8, 64], [2, 77, 2, 64]);
     let tiling = choose(&inputs, &Options::new()).unwrap().geometry.tiling;

@@ -41,9 +41,11 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
         ("transposed-v", transposed_v),
         ("page-past-4-gib", page_past_4_gib),
     ];
-    let long: [(&str, Make); 3] = [
+    let long: [(&str, Make); 5] = [
         ("hidden-tiles-first", hidden_tiles_first),
         ("small-weights", small_weights),
+        ("rounded-late-peak", rounded_late_peak),
+        ("rounded-equal-weights", rounded_equal_weights),
         ("narrow-accumulator-65536", |kind, _| {
             narrow_accumulator(kind, 65_536)
         }),
@@ -170,6 +172,55 @@ fn small_weights(kind: Kind, rng: &mut Rng) -> Case {
     case
 }
 
+/// The last key outweighs the first, but by too little to raise a lazy maximum.
+fn rounded_late_peak(kind: Kind, rng: &mut Rng) -> Case {
+    badly_rounded(
+        kind,
+        16.0,
+        |key, last| if key == last { 1.0 } else { -8.0 },
+        rng,
+    )
+}
+
+/// All keys but the first have the same weight, and so the same rounding error.
+fn rounded_equal_weights(kind: Kind, rng: &mut Rng) -> Case {
+    badly_rounded(kind, 0.5, |_, _| 1.0, rng)
+}
+
+/// Beside the first key, each weighs `weight` to the power of `exponent(key, last_key)`, after
+/// `weight` has been moved almost half a step off its value. A denominator that sums the weights
+/// before they are rounded then scales every row alike.
+fn badly_rounded(
+    Kind(dtype, head_dim): Kind,
+    weight: f64,
+    exponent: fn(usize, usize) -> f64,
+    rng: &mut Rng,
+) -> Case {
+    const KEYS: usize = 260;
+    const HEADS: usize = 80;
+    let step = if dtype == DType::F16 { 1024_f64 } else { 128.0 }.recip();
+    let logit = (weight * (1.0 + 0.45 * step)).ln();
+    let q = Array::from_fn(dtype, &[1, 1, HEADS, head_dim], |n| {
+        if n % head_dim == 0 {
+            logit.signum()
+        } else {
+            0.0
+        }
+    });
+    let k = Array::from_fn(dtype, &[1, KEYS, HEADS, head_dim], |n| {
+        match n / (HEADS * head_dim) {
+            0 => 0.0,
+            key => exponent(key, KEYS - 1),
+        }
+    });
+    let recipe = Recipe::new(dtype, head_dim, 1, KEYS).heads(HEADS, HEADS);
+    (recipe.build(rng).with("q", q).with("k", k)).with_settings(Settings {
+        scale: Some(logit.abs() as f32),
+        splits: Some(1),
+        ..Settings::default()
+    })
+}
+
 fn sink_out_of_step(kind: Kind, rng: &mut Rng) -> Case {
     let sinks = Array::from_fn(DType::F32, &[3], |h| 6.0 + h as f64);
     kind.recipe(48, 100)
@@ -275,7 +326,12 @@ mod tests {
 
     #[test]
     fn the_cases_about_bias_are_large_enough_for_its_check() {
-        for make in [small_weights, sink_out_of_step] {
+        for make in [
+            small_weights,
+            sink_out_of_step,
+            rounded_late_peak,
+            rounded_equal_weights,
+        ] {
             let case = make(Kind(DType::F16, 64), &mut Rng::with_seed(0));
             let reference = case.reference().unwrap();
             let shrunk = reference.out().unwrap().mapv(|x| (x * (1.0 - 2e-4)) as f32);
