@@ -9,7 +9,8 @@ namespace waveattn {
 // Sets each weight to `exp2(exponent_of(score, half))`, and shows each rounded pair to `count`.
 //
 // Pairs go through the stages one behind another. The compiler would bunch like instructions
-// together, which is 6% slower beside another warp group's products on an H100.
+// together, which is 6% slower beside another warp group's products on an H100. The last stage is
+// written first, which frees its registers in time: otherwise ptxas may add a move to each step.
 template <class ExponentOf, class Count>
 WAVEATTN_FN void weigh(Scores& scores, Weights& weights, ExponentOf exponent_of, Count count) {
   // A pair is two neighbours in a row, and the rows alternate.
@@ -19,18 +20,18 @@ WAVEATTN_FN void weigh(Scores& scores, Weights& weights, ExponentOf exponent_of,
   const auto rounded = [&](int pair) -> u32& { return weights.pair(pair % 2, pair / 2 * 2); };
 #pragma unroll
   for (int step = 0; step < kPairs + 4; ++step) {
+    if (const int pair = step - 4; exists(pair)) count(pinned(rounded(pair)), pair % 2);
+    if (const int pair = step - 3; exists(pair)) {
+      rounded(pair) = pinned(pack_halves(pinned(pending[pair].x), pinned(pending[pair].y), kType));
+    }
+    if (const int pair = step - 1; exists(pair)) {
+      pending[pair] = {pinned(fast_exp2(pending[pair].x)), pinned(fast_exp2(pending[pair].y))};
+    }
     if (const int pair = step; exists(pair)) {
       const int half = pair % 2, i = pair / 2 * 2;
       pending[pair] = {pinned(exponent_of(scores.at(half, i), half)),
                        pinned(exponent_of(scores.at(half, i + 1), half))};
     }
-    if (const int pair = step - 1; exists(pair)) {
-      pending[pair] = {pinned(fast_exp2(pending[pair].x)), pinned(fast_exp2(pending[pair].y))};
-    }
-    if (const int pair = step - 3; exists(pair)) {
-      rounded(pair) = pinned(pack_halves(pinned(pending[pair].x), pinned(pending[pair].y), kType));
-    }
-    if (const int pair = step - 4; exists(pair)) count(pinned(rounded(pair)), pair % 2);
     if (exists(step - 1)) scheduling_fence();
   }
 }

@@ -77,9 +77,9 @@ WAVEATTN_FN void store_global(u64 address, T value) {
   *global_pointer<T>(address) = value;
 }
 
-// Brings a line near, for a load that comes soon.
+// Brings a line into the L2 cache, which sees later writes too.
 WAVEATTN_FN void prefetch_global(u64 address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address) : "memory");
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory");
 }
 
 WAVEATTN_FN int load_uniform(u64 address) { return __ldg(global_pointer<const int>(address)); }

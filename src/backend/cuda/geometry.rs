@@ -16,7 +16,7 @@ const JOB_OVERHEAD: f64 = 1.0;
 const MERGE_OVERHEAD: f64 = 3.0;
 const MERGED_BYTES_PER_UNIT: f64 = 1e6;
 
-/// Ragged decode aims for this many jobs a block, so that one long sequence does not hold up the
+/// Ragged decode aims for about this many jobs a block, so that one long sequence does not hold up the
 /// rest, but for no job shorter than this many tiles of the cache's capacity.
 const RAGGED_JOBS_PER_BLOCK: u64 = 3;
 const RAGGED_LEAST_TILES: u64 = 16;
@@ -256,8 +256,12 @@ impl Load {
     }
 
     fn ragged_splits(&self) -> u64 {
-        (RAGGED_JOBS_PER_BLOCK * self.blocks)
-            .div_ceil(self.jobs.max(1))
-            .min(self.tiles / RAGGED_LEAST_TILES)
+        let jobs = self.jobs.max(1);
+        let most =
+            ((RAGGED_JOBS_PER_BLOCK + 1) * self.blocks / jobs).min(self.tiles / RAGGED_LEAST_TILES);
+        let least = ((RAGGED_JOBS_PER_BLOCK - 1) * self.blocks / jobs + 1).min(most);
+        // The lengths may well be equal, and then a last round with few jobs leaves memory idle.
+        let idle = |&splits: &u64| (jobs * splits).next_multiple_of(self.blocks) - jobs * splits;
+        (least..=most).min_by_key(idle).unwrap_or(1)
     }
 }

@@ -52,6 +52,14 @@ fn even_jobs_fill_their_last_round() {
 }
 
 #[test]
+fn ragged_decode_is_split_into_nearly_whole_rounds() {
+    let lengths = Layout::contiguous(DType::I32, &[8]).unwrap();
+    let inputs = dense([8, 4, 32, 128], [8, 16384, 8, 128]).kv_lens(lengths);
+    let geometry = choose(&inputs, &Options::new()).unwrap().geometry;
+    assert_eq!((geometry.tiling.jobs, geometry.blocks), (384, 132));
+}
+
+#[test]
 fn short_tiles_are_for_short_prompts() {
     let kernel = |keys| {
         let inputs = dense([2, 4096, 10, 64], [2, keys, 10, 64]);
