@@ -28,7 +28,7 @@ fn table() -> Vec<Variant> {
         queries_in_registers: head_dim <= 128,
         general: false,
     };
-    // An H100 reads fastest with 64 KiB of tiles in each block, and an H200 with 96.
+    // Rings of 64 to 96 KiB read fastest. An H100 prefers the first by 1%, and an H200 the second.
     let decode = |head_dim, tile_keys, stages| Variant {
         consumers: 1,
         ones_column: false,
@@ -129,7 +129,7 @@ fn name(variant: &Variant) -> String {
 }
 
 fn source(variant: &Variant) -> String {
-    let definitions: [(&str, &dyn std::fmt::Display); 12] = [
+    let definitions: [(&str, &dyn std::fmt::Display); 13] = [
         ("KERNEL", &name(variant).replace('-', "_")),
         (
             "TYPE",
@@ -148,6 +148,7 @@ fn source(variant: &Variant) -> String {
         ("QUERIES_IN_REGISTERS", &variant.queries_in_registers),
         ("GENERAL", &variant.general),
         ("ONES_COLUMN", &variant.ones_column),
+        ("RUN_BYTES", &variant.run_bytes()),
         ("SHARED_BYTES", &variant.shared_bytes()),
     ];
     let lines = definitions.map(|(name, value)| format!("#define WAVEATTN_{name} {value}\n"));

@@ -22,8 +22,9 @@ WAVEATTN_FN void init_ring(Signals& signals, const Call& call) {
   }
 }
 
-// Fills what TMA never writes. Stale columns would join the dot products. Stale rows of queries
-// could change when their warp rescales, and so the last bits of its other rows.
+// Writes the ones beside the values, and zeroes the padding of queries and keys. Stale columns
+// would join the dot products. Stale rows of queries could change when their warp rescales, and so
+// the last bits of its other rows.
 WAVEATTN_FN void fill_padding(const Call& call, Shared& shared, int consumer) {
   const int chunks = chunks_of(call.args.head_dim);
   shared.queries[consumer].clear_from(call.tiling.group_tokens * call.tiling.packed_heads);

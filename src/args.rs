@@ -131,6 +131,9 @@ shared_structs! {
     struct Tiling {
         /// A zeroed `i32` that deals out jobs of unequal length, or 0 to deal them in turn.
         job_counter: u64,
+        /// Where blocks keep the sum of a long job's runs, and the tiles in a run: 0 if none is long.
+        runs: u64,
+        run_tiles: i32,
         jobs: i32,
         /// `head_packs` for each sequence, or in all when the queries are packed.
         streams: i32,
@@ -152,7 +155,7 @@ shared_structs! {
         box_keys: i32,
         /// Nonzero if keys and values should leave the cache before anything else.
         evicts_keys_first: i32,
-        /// Nonzero if a job's number alone gives its first tile of keys.
+        /// Nonzero if a job's number should tell its first tile of keys. It only steers a prefetch.
         starts_at_first_key: i32,
     }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/result.hpp"
+#include "attention/runs.hpp"
 
 namespace waveattn {
 
@@ -114,7 +115,11 @@ class Consumer {
 
       finish_product<1>(output_);
       values_.release();
-      if (job_ends) end_job(finished);
+      if (job_ends) {
+        end_job(finished);
+      } else if (earlier_runs_.fill_run(call_)) {
+        end_run();
+      }
       finish_scores(job_ends);
     }
 
@@ -177,10 +182,18 @@ class Consumer {
     syncwarp();
   }
 
+  WAVEATTN_FN void end_run() {
+    earlier_runs_.add_to(output_, softmax_, call_);
+    earlier_runs_.replace_with(output_, softmax_, call_);
+    clear_output();
+  }
+
   WAVEATTN_FN void end_job(int slot) {
+    earlier_runs_.add_to(output_, softmax_, call_);
     write_result(output_, softmax_, call_, shared_.work[slot], index_);
     jobs_.release(slot);
     softmax_.reset();
+    earlier_runs_ = {};
     clear_output();
   }
 
@@ -208,6 +221,7 @@ class Consumer {
   Weights weights_;
   Output output_;
   Softmax softmax_;
+  EarlierRuns earlier_runs_;
 };
 
 }  // namespace waveattn

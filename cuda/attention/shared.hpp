@@ -24,6 +24,7 @@ constexpr bool kQueriesInRegisters = WAVEATTN_QUERIES_IN_REGISTERS;
 constexpr bool kGeneral = WAVEATTN_GENERAL;
 // Whether a chunk of ones follows each row of values, so that the product sums the weights too.
 constexpr bool kOnesColumn = WAVEATTN_ONES_COLUMN;
+static_assert(!(kOnesColumn && kGeneral), "gathering would erase the ones");
 
 constexpr int kValueChunks = kHeadDimV / kChunkColumns;
 constexpr int kOutputColumns = kHeadDimV + kOnesColumn * kChunkColumns;

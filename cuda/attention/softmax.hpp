@@ -38,7 +38,7 @@ WAVEATTN_FN void weigh(Scores& scores, Weights& weights, ExponentOf exponent_of,
 
 // Weights are `exp(score - top)`, where `top` need not be the row's maximum: any score will do as
 // long as no weight overflows. So most tiles are weighed against the top that they find, with no
-// maximum and no rescaling of the output, and a tile is weighed again only if a weight proves
+// maximum and no rescaling of the output, and a tile is weighed again only if a weight may be
 // large.
 //
 // The denominator sums the weights as they are rounded for the product. A row's largest weight is
@@ -70,6 +70,13 @@ class Softmax {
     });
   }
 
+  WAVEATTN_FN float top(int half) const { return top_[half]; }
+
+  // Brings what was weighed against an earlier top into the present units.
+  WAVEATTN_FN float decay_from(float old_top, int half) const {
+    return fast_exp2((old_top - finite_top(half)) * exponent_scale_);
+  }
+
   // The whole quad calls this.
   WAVEATTN_FN Denominator denominator(Output& output, int half) const {
     const float sum = kOnesColumn ? output.at(half, Output::kPerRow - 1) : sum_over_row(sum_[half]);
@@ -81,7 +88,7 @@ class Softmax {
   static constexpr float kOutputUnit = 1.f / (1 << kWeightShift);
 
  private:
-  // Half of what f16 holds.
+  // Half of what f16 holds. It is held against whichever bound on the weights is at hand.
   static constexpr float kLargestWeight = 32768;
   // Below this, rounding `top * exponent_scale_` changes a weight by under 2^-15.
   static constexpr float kLargestFusedTop = 1024;
@@ -122,7 +129,7 @@ class Softmax {
     for (int half = 0; half < 2; ++half) {
       const float old_top = top_[half];
       top_[half] = max_over_row(float_max(highest[half][0], highest[half][1]));
-      decay[half] = fast_exp2((old_top - finite_top(half)) * exponent_scale_);
+      decay[half] = decay_from(old_top, half);
       sum_[half] *= decay[half];
     }
     output.for_each([&](float& value, int half, int) { value *= decay[half]; });

@@ -4,9 +4,10 @@
 use crate::args::Divisor;
 
 impl Divisor {
-    /// `value` is at most 2³¹. Nothing is divided by 0, which counts as 1.
+    /// A `value` outside 1 to 2³¹ is clamped. No kernel divides by one: it stands for something
+    /// that the call lacks, such as pages or jobs.
     pub(super) fn new(value: u64) -> Divisor {
-        let value = value.max(1);
+        let value = value.clamp(1, 1 << 31);
         let shift = value.next_power_of_two().ilog2();
         Divisor {
             value: value as u32,

@@ -10,14 +10,18 @@ const BOX_KEYS_MULTIPLE: u32 = 8;
 /// Leaves room for every block to count one job past the end.
 const MAX_JOBS: u64 = 1 << 30;
 
+/// The keys that tensor cores may sum in one run, in f16 and in bf16. At 2⁻²⁶ a key, they lose half
+/// of the bias bound.
+const RUN_KEYS: [u32; 2] = [4096, 32768];
+
 // The cost model's unit is the time that a block spends on one tile of keys, which the kernels'
 // shapes keep near a microsecond.
 const JOB_OVERHEAD: f64 = 1.0;
 const MERGE_OVERHEAD: f64 = 3.0;
 const MERGED_BYTES_PER_UNIT: f64 = 1e6;
 
-/// Ragged decode aims for about this many jobs a block, so that one long sequence does not hold up the
-/// rest, but for no job shorter than this many tiles of the cache's capacity.
+/// Ragged decode aims for about this many jobs a block, so that one long sequence does not hold up
+/// the rest, but for no job shorter than this many tiles of the cache's capacity.
 const RAGGED_JOBS_PER_BLOCK: u64 = 3;
 const RAGGED_LEAST_TILES: u64 = 16;
 
@@ -25,12 +29,13 @@ const RAGGED_LEAST_TILES: u64 = 16;
 pub struct Geometry {
     /// Without the workspace's address.
     pub grid: Grid,
-    /// Without the counter's address. `box_keys` is 0 if the pages are too small for TMA.
+    /// Without its addresses. `box_keys` is 0 if the pages are too small for TMA.
     pub tiling: Tiling,
     pub blocks: u32,
     pub output_rows: u32,
-    /// Where the job counter lies in the workspace, if the jobs need one.
+    /// Where the job counter and the sums of runs lie in the workspace, if the jobs need them.
     pub counter_offset: Option<usize>,
+    pub runs_offset: Option<usize>,
     pub workspace_bytes: usize,
     /// A rough time, in the cost model's unit.
     pub estimate: f64,
@@ -154,8 +159,17 @@ impl Geometry {
             1 => 0,
             _ => ((sizes.output_rows * splits).next_multiple_of(2) * split_row_bytes) as usize,
         };
-        let counter_offset = (load.is_uneven && jobs > load.blocks)
-            .then(|| partial_bytes.next_multiple_of(WORKSPACE_ALIGNMENT));
+        let mut workspace_bytes = partial_bytes;
+        let mut reserve = |bytes: usize| {
+            let offset = workspace_bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
+            workspace_bytes = offset + bytes;
+            offset
+        };
+        let counter_offset =
+            (load.is_uneven && jobs > load.blocks).then(|| reserve(size_of::<i32>()));
+        let run_tiles = run_tiles(problem, variant, sizes.window + tile_tokens, splits);
+        let runs_offset =
+            run_tiles.map(|_| reserve(blocks as usize * variant.run_bytes() as usize));
         Ok(Geometry {
             grid: Grid {
                 query_tiles: query_tiles as i32,
@@ -164,9 +178,11 @@ impl Geometry {
             },
             tiling: Tiling {
                 job_counter: 0,
+                runs: 0,
+                run_tiles: run_tiles.unwrap_or(0) as i32,
                 jobs: jobs as i32,
                 streams: streams as i32,
-                group_jobs: Divisor::new(group_streams * query_tiles * splits),
+                group_jobs: Divisor::new(group_streams.saturating_mul(query_tiles * splits)),
                 group_streams: Divisor::new(group_streams),
                 last_group_streams: Divisor::new(streams.saturating_sub(1) % group_streams + 1),
                 splits: Divisor::new(splits),
@@ -183,8 +199,8 @@ impl Geometry {
             blocks: blocks as u32,
             output_rows: sizes.output_rows as u32,
             counter_offset,
-            workspace_bytes: counter_offset
-                .map_or(partial_bytes, |offset| offset + size_of::<i32>()),
+            runs_offset,
+            workspace_bytes,
             estimate: load.time(splits),
         })
     }
@@ -202,6 +218,14 @@ pub fn box_keys(problem: &Problem, variant: &Variant) -> Option<u32> {
         .rev()
         .map(|multiple| multiple * BOX_KEYS_MULTIPLE)
         .find(|&keys| variant.tile_keys.is_multiple_of(keys) && page_size.is_multiple_of(keys))
+}
+
+/// The tiles in a run, if a job whose rows see up to `span` keys can have more.
+fn run_tiles(problem: &Problem, variant: &Variant, span: u64, splits: u64) -> Option<u32> {
+    let tiles_of = |keys: u64| keys.div_ceil(variant.tile_keys.into());
+    let most_tiles = tiles_of(problem.args.sequences.len_k as u64).min(tiles_of(span) + 1);
+    let run_tiles = RUN_KEYS[usize::from(variant.bf16)].div_ceil(variant.tile_keys);
+    (most_tiles.div_ceil(splits) > run_tiles.into()).then_some(run_tiles)
 }
 
 /// Hopper's L2 cache is two halves that each keep a copy of what all blocks read.

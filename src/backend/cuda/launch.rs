@@ -103,6 +103,7 @@ impl Kernel {
             tiling.box_keys = 0;
         }
         tiling.job_counter = self.job_counter(args).unwrap_or(0);
+        tiling.runs = args.grid.workspace + geometry.runs_offset.unwrap_or(0) as u64;
         let mut parameters = [parameter(&maps), parameter(args), parameter(&tiling)];
         // SAFETY: the workspace is as large as the geometry asks, and the parameters are the kernel's.
         unsafe {

@@ -36,10 +36,18 @@ impl Variant {
         self.consumers * GROUP_ROWS
     }
 
+    fn output_columns(&self) -> u32 {
+        self.head_dim_v + 8 * u32::from(self.ones_column)
+    }
+
+    /// What a block keeps between a job's runs: its output in `f32`, and 16 bytes for each thread.
+    pub fn run_bytes(&self) -> u32 {
+        self.rows() * self.output_columns() * 4 + self.consumers * GROUP_THREADS * 16
+    }
+
     /// The tiles, and a last kilobyte for the jobs and signals. The kernel asserts it.
     pub fn shared_bytes(&self) -> u32 {
-        let value_columns = self.head_dim_v + 8 * u32::from(self.ones_column);
-        let [key, value] = [self.head_dim, value_columns]
+        let [key, value] = [self.head_dim, self.output_columns()]
             .map(|columns| 2 * columns.next_multiple_of(PANEL_COLUMNS));
         let rings = self.tile_keys * (self.key_stages * key + self.value_stages * value);
         self.rows() * key + rings + 1024

@@ -61,12 +61,10 @@ fn ragged_decode_is_split_into_nearly_whole_rounds() {
 
 #[test]
 fn short_tiles_are_for_short_prompts() {
-    let kernel = |keys| {
-        let inputs = dense([2, 4096, 10, 64], [2, keys, 10, 64]);
-        choose(&inputs, &Options::new()).unwrap().built.name
-    };
-    assert_eq!(kernel(77), "prefill-bf16-d64-128x80");
-    assert_eq!(kernel(256), "prefill-bf16-d64-128x128");
+    let kernel = |q, kv| choose(&dense(q, kv), &Options::new()).unwrap().built.name;
+    let (prompt, square) = ([2, 77, 10, 64], [16, 256, 16, 64]);
+    assert_eq!(kernel([2, 4096, 10, 64], prompt), "prefill-bf16-d64-128x80");
+    assert_eq!(kernel(square, square), "prefill-bf16-d64-128x128");
 }
 
 #[test]
@@ -88,13 +86,35 @@ fn tall_tiles_are_chosen_where_the_diagonal_wastes_little_of_them() {
 }
 
 #[test]
-fn only_unequal_jobs_need_a_workspace() {
+fn only_unequal_jobs_need_a_counter() {
     let inputs = dense([4, 4096, 16, 128], [4, 4096, 16, 128]);
     let bytes = |options| choose(&inputs, &options).unwrap().geometry.workspace_bytes;
     assert_eq!(
         (bytes(Options::new()), bytes(Options::new().causal(true))),
         (0, 4)
     );
+}
+
+#[test]
+fn only_long_jobs_are_cut_into_runs() {
+    let run_tiles = |keys, options: Options| {
+        let inputs = dense([1, 4096, 16, 128], [1, keys, 16, 128]);
+        choose(&inputs, &options).unwrap().geometry.tiling.run_tiles
+    };
+    assert_eq!(run_tiles(32768, Options::new()), 0);
+    assert_eq!(run_tiles(32769, Options::new()), 256);
+    assert_eq!(run_tiles(32769, Options::new().splits(2)), 0);
+}
+
+#[test]
+fn empty_calls_with_huge_axes_are_planned() {
+    let none = [0, 1 << 29, 1, 64];
+    let lengths = Layout::contiguous(DType::I32, &[1 << 20]).unwrap();
+    let no_queries = dense([1 << 20, 0, 1 << 24, 64], [1 << 20, 1, 1, 64]).kv_lens(lengths);
+    for inputs in [dense(none, none), no_queries] {
+        let choice = choose(&inputs, &Options::new().splits(4096)).unwrap();
+        assert_eq!(choice.geometry.blocks, 0);
+    }
 }
 
 #[test]

@@ -54,6 +54,10 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
         ("batch-65536", |kind, rng| one_token(kind, [65_536, 1], rng)),
         ("heads-65536", |kind, rng| one_token(kind, [1, 65_536], rng)),
     ];
+    let sums: [(&str, Make); 2] = [
+        ("long-sum-after-a-peak", long_sum_after_a_peak),
+        ("long-sum-of-one-sign", long_sum_of_one_sign),
+    ];
     let mut jobs = Vec::new();
     for &dtype in scope.dtypes() {
         for head_dim in [64, 128] {
@@ -77,6 +81,12 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
             jobs.extend(long.map(costly));
             if !scope.is_emulated() {
                 jobs.extend(wide.map(costly));
+                let least = if scope.is_real_gpu() {
+                    Depth::Standard
+                } else {
+                    Depth::Full
+                };
+                jobs.extend(sums.map(|(name, make)| job(name, make).starting_at(least)));
             } else if least == Depth::Quick {
                 jobs.extend(
                     wide.map(|case| costly(case).spread(Spread::First).starting_at(Depth::Full)),
@@ -159,7 +169,35 @@ fn huge_finite_score(kind: Kind, _: &mut Rng) -> Case {
 
 /// The first key scores 12 above the others, which together still carry a quarter of the weight.
 fn small_weights(kind: Kind, rng: &mut Rng) -> Case {
-    let (len_q, len_k, head_dim) = (64, 32_768, kind.1);
+    after_a_peak(kind, 32_768, rng)
+}
+
+/// One sum takes so many small terms that truncating them would show.
+fn long_sum_after_a_peak(kind: Kind, rng: &mut Rng) -> Case {
+    let len_k = if kind.0 == DType::F16 {
+        40_000
+    } else {
+        320_000
+    };
+    let mut case = after_a_peak(kind, len_k, rng).with_settings(Settings {
+        splits: Some(1),
+        ..Settings::default()
+    });
+    // The peak keeps its share of the weight.
+    case.tensor_mut("k").set(0, (5.0 * len_k as f64).ln());
+    case
+}
+
+/// With values of one sign, the output's sum loses as much as the denominator's.
+fn long_sum_of_one_sign(kind: Kind, rng: &mut Rng) -> Case {
+    let mut case = long_sum_after_a_peak(kind, rng);
+    let v = case.tensor_mut("v");
+    (0..v.shape().iter().product()).for_each(|n| v.set(n, 1.0 + v.get(n).abs()));
+    case
+}
+
+fn after_a_peak(kind: Kind, len_k: usize, rng: &mut Rng) -> Case {
+    let (len_q, head_dim) = (64, kind.1);
     let mut case = kind.recipe(len_q, len_k).build(rng);
     (0..len_q).for_each(|i| {
         case.tensor_mut("q")

@@ -20,8 +20,26 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
         jobs.extend(recipes(dtype).map(|(name, recipe)| {
             Job::new(format!("{name}-{dtype}"), move |rng| recipe.build(rng)).starting_at(depth)
         }));
+        jobs.extend([40, 64, 80, 96, 128, 192, 256, 576].map(|head_dim| {
+            let name = format!("unsplit-d{head_dim}-{dtype}");
+            Job::new(name, move |rng| unsplit(dtype, head_dim).build(rng)).starting_at(depth)
+        }));
     }
     jobs
+}
+
+/// Rows so long that a kernel sums them in several runs, while their maximum keeps rising.
+fn unsplit(dtype: DType, head_dim: usize) -> Recipe {
+    let len_k = if dtype == DType::F16 { 13_001 } else { 66_001 };
+    let settings = Settings {
+        splits: Some(1),
+        ..Settings::causal()
+    };
+    Recipe {
+        head_dim_v: if head_dim == 192 { 128 } else { head_dim },
+        scores: Scores::Rising(20.0),
+        ..Recipe::new(dtype, head_dim, 200, len_k).settings(settings)
+    }
 }
 
 fn recipes(dtype: DType) -> [(&'static str, Recipe); 13] {

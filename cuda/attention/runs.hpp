@@ -1,0 +1,60 @@
+// Tensor cores truncate what they add, so a sum loses up to 2^-26 of itself with each key. A long
+// job is therefore cut into runs, whose outputs are added with ordinary rounding.
+#pragma once
+
+#include "attention/softmax.hpp"
+
+namespace waveattn {
+
+// The sum of a job's finished runs. Each thread keeps its own part in the workspace.
+class EarlierRuns {
+ public:
+  // Counts a tile, and says whether it filled its run.
+  WAVEATTN_FN bool fill_run(const Call& call) { return ++run_tiles_ == call.tiling.run_tiles; }
+
+  WAVEATTN_FN void add_to(Output& output, const Softmax& softmax, const Call& call) const {
+    if (!exist_) return;
+    const u64 own = own_address(call);
+    const auto top = load_global<float2>(own);
+    const float decay[2] = {softmax.decay_from(top.x, 0), softmax.decay_from(top.y, 1)};
+#pragma unroll
+    for (int i = 0; i < Output::kPerRow; i += 2) {
+      const auto saved = load_global<float4>(own + offset_of(i));
+      output.at(0, i) += decay[0] * saved.x;
+      output.at(0, i + 1) += decay[0] * saved.y;
+      output.at(1, i) += decay[1] * saved.z;
+      output.at(1, i + 1) += decay[1] * saved.w;
+    }
+  }
+
+  // `output` must include the earlier runs.
+  WAVEATTN_FN void replace_with(Output& output, const Softmax& softmax, const Call& call) {
+    const u64 own = own_address(call);
+    store_global(own, float2{softmax.top(0), softmax.top(1)});
+#pragma unroll
+    for (int i = 0; i < Output::kPerRow; i += 2) {
+      store_global(own + offset_of(i), float4{output.at(0, i), output.at(0, i + 1), output.at(1, i),
+                                              output.at(1, i + 1)});
+    }
+    run_tiles_ = 0;
+    exist_ = true;
+  }
+
+ private:
+  // The threads' parts are interleaved: first the tops, then four values at a time.
+  static constexpr int kThreads = kConsumers * kGroupThreads;
+  WAVEATTN_FN static constexpr int offset_of(int i) {
+    return (1 + i / 2) * kThreads * sizeof(float4);
+  }
+
+  WAVEATTN_FN static u64 own_address(const Call& call) {
+    static_assert(offset_of(Output::kPerRow) == WAVEATTN_RUN_BYTES);
+    const u32 thread = pinned(threadIdx.x) - kGroupThreads;
+    return call.tiling.runs + (blockIdx.x * offset_of(Output::kPerRow) + thread * sizeof(float4));
+  }
+
+  int run_tiles_ = 0;
+  bool exist_ = false;
+};
+
+}  // namespace waveattn
