@@ -131,9 +131,10 @@ shared_structs! {
     struct Tiling {
         /// A zeroed `i32` that deals out jobs of unequal length, or 0 to deal them in turn.
         job_counter: u64,
-        /// Where blocks keep the sum of a long job's runs, and the tiles in a run: 0 if none is long.
+        /// Where blocks keep the sum of a long job's runs.
         runs: u64,
-        run_tiles: i32,
+        /// From a run's first tile to the next run's, or [`FAR`] if no job is long.
+        run_span: i32,
         jobs: i32,
         /// `head_packs` for each sequence, or in all when the queries are packed.
         streams: i32,

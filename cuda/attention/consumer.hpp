@@ -100,7 +100,7 @@ class Consumer {
       weigh_tile();
       if (!values_.kWaitsEarly) values_.wait(gathers());
       tile_ += call_.tile_step();
-      const bool job_ends = tile_ >= end_tile_;
+      const bool run_ends = tile_ >= run_end_, job_ends = tile_ >= end_tile_;
       if (job_ends) {
         finished = slot_;
         clear_values_past_end();
@@ -115,11 +115,7 @@ class Consumer {
 
       finish_product<1>(output_);
       values_.release();
-      if (job_ends) {
-        end_job(finished);
-      } else if (earlier_runs_.fill_run(call_)) {
-        end_run();
-      }
+      if (run_ends) job_ends ? end_job(finished) : end_run();
       finish_scores(job_ends);
     }
 
@@ -141,12 +137,15 @@ class Consumer {
     tile_ = warp_uniform(work().tiles.begin);
     end_tile_ = warp_uniform(work().tiles.end);
     if (end_tile_ == 0) return false;
+    begin_run();
     unmasked_ = {warp_uniform(work().unmasked.begin), warp_uniform(work().unmasked.end)};
     first_foreign_row_ = warp_uniform(work().first_foreign_row);
     queries_.wait(gathers());
     if constexpr (kQueriesInRegisters) query_registers_.load(queries_.current());
     return true;
   }
+
+  WAVEATTN_FN void begin_run() { run_end_ = lesser(tile_ + call_.tiling.run_span, end_tile_); }
 
   WAVEATTN_FN void start_scores() {
     if constexpr (kQueriesInRegisters) {
@@ -186,6 +185,7 @@ class Consumer {
     earlier_runs_.add_to(output_, softmax_, call_);
     earlier_runs_.replace_with(output_, softmax_, call_);
     clear_output();
+    begin_run();
   }
 
   WAVEATTN_FN void end_job(int slot) {
@@ -212,6 +212,7 @@ class Consumer {
 
   int slot_;
   int tile_;
+  int run_end_;
   int end_tile_;
   Range unmasked_;
   int first_foreign_row_;

@@ -9,9 +9,6 @@ namespace waveattn {
 // The sum of a job's finished runs. Each thread keeps its own part in the workspace.
 class EarlierRuns {
  public:
-  // Counts a tile, and says whether it filled its run.
-  WAVEATTN_FN bool fill_run(const Call& call) { return ++run_tiles_ == call.tiling.run_tiles; }
-
   WAVEATTN_FN void add_to(Output& output, const Softmax& softmax, const Call& call) const {
     if (!exist_) return;
     const u64 own = own_address(call);
@@ -36,7 +33,6 @@ class EarlierRuns {
       store_global(own + offset_of(i), float4{output.at(0, i), output.at(0, i + 1), output.at(1, i),
                                               output.at(1, i + 1)});
     }
-    run_tiles_ = 0;
     exist_ = true;
   }
 
@@ -53,7 +49,6 @@ class EarlierRuns {
     return call.tiling.runs + (blockIdx.x * offset_of(Output::kPerRow) + thread * sizeof(float4));
   }
 
-  int run_tiles_ = 0;
   bool exist_ = false;
 };
 

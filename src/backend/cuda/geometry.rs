@@ -1,7 +1,7 @@
 //! How one kernel covers a problem: its jobs, their order and its workspace. Pure functions.
 
 use super::variants::{GROUP_ROWS, Variant};
-use crate::args::{Divisor, Grid, SPLIT_ROW_MULTIPLE, Tiling, WORKSPACE_ALIGNMENT};
+use crate::args::{Divisor, FAR, Grid, SPLIT_ROW_MULTIPLE, Tiling, WORKSPACE_ALIGNMENT};
 use crate::problem::Problem;
 use crate::{DeviceInfo, Error, Result};
 
@@ -179,7 +179,7 @@ impl Geometry {
             tiling: Tiling {
                 job_counter: 0,
                 runs: 0,
-                run_tiles: run_tiles.unwrap_or(0) as i32,
+                run_span: run_tiles.map_or(FAR, |tiles| tiles as i32 * splits as i32),
                 jobs: jobs as i32,
                 streams: streams as i32,
                 group_jobs: Divisor::new(group_streams.saturating_mul(query_tiles * splits)),

@@ -97,13 +97,15 @@ fn only_unequal_jobs_need_a_counter() {
 
 #[test]
 fn only_long_jobs_are_cut_into_runs() {
-    let run_tiles = |keys, options: Options| {
+    let run_span = |keys, splits| {
         let inputs = dense([1, 4096, 16, 128], [1, keys, 16, 128]);
-        choose(&inputs, &options).unwrap().geometry.tiling.run_tiles
+        let geometry = choose(&inputs, &Options::new().splits(splits))
+            .unwrap()
+            .geometry;
+        geometry.runs_offset.map(|_| geometry.tiling.run_span)
     };
-    assert_eq!(run_tiles(32768, Options::new()), 0);
-    assert_eq!(run_tiles(32769, Options::new()), 256);
-    assert_eq!(run_tiles(32769, Options::new().splits(2)), 0);
+    assert_eq!([run_span(32768, 1), run_span(32769, 1)], [None, Some(256)]);
+    assert_eq!([run_span(65536, 2), run_span(65537, 2)], [None, Some(512)]);
 }
 
 #[test]
