@@ -115,7 +115,13 @@ class Consumer {
 
       finish_product<1>(output_);
       values_.release();
-      if (run_ends) job_ends ? end_job(finished) : end_run();
+      if (run_ends) {
+        if (job_ends) {
+          end_job(finished);
+        } else {
+          end_run();
+        }
+      }
       finish_scores(job_ends);
     }
 

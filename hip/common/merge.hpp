@@ -1,5 +1,4 @@
 // Merges attention over separate keys: a call's own splits, or the caller's partial results.
-// One thread makes one element, adding the parts in order, so the bits never vary.
 #pragma once
 
 #include "common/softmax.hpp"
@@ -60,6 +59,7 @@ struct RowIndex {
 };
 
 // Writes elements `first`, `first + step`, ... of a merged row, and with element 0 its lse.
+// One thread makes an element, adding the parts in order, so the bits never vary.
 template <class DenominatorOf, class ValueOf>
 WAVEATTN_FN void merge_row(const Partial& merged, RowIndex row, int dtype, int parts, int width,
                            int first, int step, DenominatorOf denominator_of, ValueOf value_of) {
