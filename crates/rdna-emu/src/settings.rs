@@ -51,6 +51,8 @@ pub struct Settings {
     pub deletion: Option<Deletion>,
     /// `RDNA_EMU_MISCOMPUTE=1`: every WMMA silently drops the last of its 16 terms.
     pub miscompute: bool,
+    /// `RDNA_EMU_ROUNDING=card`: WMMA rounds as cards do, which is slow, and not as the `host` does.
+    pub card_rounding: bool,
     /// `RDNA_EMU_THREADS`: host threads for one launch; all cores if `None`.
     pub threads: Option<NonZero<usize>>,
     /// `RDNA_EMU_MAX_INSTRUCTIONS`: the most that one wave may run, at most and by default 2^26.
@@ -66,6 +68,7 @@ impl Default for Settings {
             interleaving: Interleaving::default(),
             deletion: None,
             miscompute: false,
+            card_rounding: false,
             threads: None,
             max_instructions: MOST_INSTRUCTIONS,
             count_lds_cycles: true,
@@ -116,6 +119,9 @@ impl Settings {
         let miscompute = variable("RDNA_EMU_MISCOMPUTE", "0 or 1", |text| {
             matches!(text, "0" | "1").then(|| text == "1")
         })?;
+        let card_rounding = variable("RDNA_EMU_ROUNDING", "host or card", |text| {
+            matches!(text, "host" | "card").then(|| text == "card")
+        })?;
         let max_instructions = variable(
             "RDNA_EMU_MAX_INSTRUCTIONS",
             "a number from 1 to 67108864",
@@ -129,6 +135,7 @@ impl Settings {
             interleaving: interleaving.unwrap_or_default(),
             deletion,
             miscompute: miscompute.unwrap_or(false),
+            card_rounding: card_rounding.unwrap_or(false),
             threads: variable("RDNA_EMU_THREADS", "a positive number", |text| {
                 text.parse().ok()
             })?,

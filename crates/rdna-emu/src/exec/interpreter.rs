@@ -128,7 +128,7 @@ impl Machine<'_> {
             }
             Op::Wmma(wmma) => {
                 wave.waits.note_wmma(&mut self.counts);
-                registers.wmma(wmma, generation, settings.miscompute)?;
+                registers.wmma(wmma, generation, settings)?;
             }
             Op::Lds(op) => return self.access_lds(op, wave),
             Op::Global(op) => {

@@ -2,6 +2,7 @@
 
 mod alu;
 mod barrier;
+mod card_rounding;
 mod cross_lane;
 mod global;
 pub(crate) mod grid;

@@ -7,11 +7,13 @@
 //! | A, B | `A[c][e]`, `B[e][c]` | `A[c][k]`, `B[k][c]`, `k = 8 (e / 4) + 4 h + e % 4` |
 //! | C, D | `D[2 e + h][c]` | `D[8 h + e][c]` |
 
+use super::card_rounding::{Product, gfx11_step, gfx12_step};
 use super::registers::{Registers, Shadow};
 use super::undefined::Origin;
 use crate::fault::{Checked, FaultKind, Violation};
 use crate::isa::float::{from_bf16, from_f16};
 use crate::isa::instruction::{Operand, Part, Source, View, Wmma};
+use crate::settings::Settings;
 use crate::simd::{ALL_LANES, LANES, Lanes, has_lane, per_lane, vectorized};
 use crate::target::Generation;
 
@@ -42,12 +44,11 @@ fn fragment_registers(generation: Generation, first: u16) -> std::ops::Range<u16
 }
 
 impl Registers {
-    /// `drops_last_term` plants an arithmetic fault.
     pub fn wmma(
         &mut self,
         wmma: &Wmma,
         generation: Generation,
-        drops_last_term: bool,
+        settings: &Settings,
     ) -> Checked<()> {
         let exec = self.exec();
         if exec != ALL_LANES {
@@ -63,7 +64,7 @@ impl Registers {
                 }
                 let mut a = self.matrix(wmma.a, generation, wmma.bf16);
                 let b = self.matrix(wmma.b, generation, wmma.bf16);
-                if drops_last_term {
+                if settings.miscompute {
                     a.0[SIZE - 1] = [0.0; SIZE];
                 }
                 let mut d = [[0; LANES]; ACCUMULATORS];
@@ -73,7 +74,11 @@ impl Registers {
                         constant => [self.uniform(&Source::new(constant, View::Word)).value; LANES],
                     };
                 }
-                accumulate(&mut d, &a, &b, generation);
+                if settings.card_rounding {
+                    accumulate_as_a_card(&mut d, &a, &b, generation, wmma.bf16);
+                } else {
+                    accumulate(&mut d, &a, &b, generation);
+                }
                 let shadows = if self.has_undefined_input(wmma, generation) {
                     self.result_shadows(wmma, generation)
                 } else {
@@ -234,5 +239,62 @@ fn accumulate(d: &mut [Lanes; ACCUMULATORS], a: &Matrix, b: &Matrix, generation:
                 stored[index][column] = sums[index][column].to_bits();
             }
         }
+    }
+}
+
+#[inline(always)]
+fn accumulate_as_a_card(
+    d: &mut [Lanes; ACCUMULATORS],
+    a: &Matrix,
+    b: &Matrix,
+    generation: Generation,
+    bf16: bool,
+) {
+    let stored = d.as_flattened_mut().as_chunks_mut::<SIZE>().0;
+    for (index, sums) in stored.iter_mut().enumerate() {
+        let row = row_of(generation, index / 2, index % 2) % SIZE;
+        match generation {
+            Generation::Gfx11 => {
+                for k in (0..SIZE).step_by(2) {
+                    for (column, sum) in sums.iter_mut().enumerate() {
+                        let at = |k: usize| Product::of_gfx11(a.0[k][row], b.0[k][column], bf16);
+                        *sum = gfx11_step(f32::from_bits(*sum), [at(k), at(k + 1)]).to_bits();
+                    }
+                }
+            }
+            Generation::Gfx12 => {
+                // The lower half-wave's elements come first.
+                for k in [0, 8, 4, 12] {
+                    for (column, sum) in sums.iter_mut().enumerate() {
+                        let at = |k: usize| Product::new(a.0[k][row], b.0[k][column], bf16);
+                        let products = [at(k), at(k + 1), at(k + 2), at(k + 3)];
+                        *sum = gfx12_step(f32::from_bits(*sum), products).to_bits();
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A Radeon AI Pro R9700's result, as rocjitsu reports it. Taken in the order of `k`, the same
+    /// steps end one place lower.
+    #[test]
+    fn gfx12_adds_in_the_order_of_a_card() {
+        let matrix = |bits: [u32; SIZE]| Matrix(bits.map(|bits| [from_f16(bits); SIZE]));
+        let a = matrix([
+            0xc6e1, 0xb1ea, 0xd31d, 0x2d4f, 0x4a45, 0xd1f1, 0x3362, 0xc244, 0x4a75, 0x443e, 0x5623,
+            0x4ec3, 0x57c7, 0xb82e, 0xcf34, 0x3660,
+        ]);
+        let b = matrix([
+            0xd36c, 0xc886, 0x2f3d, 0x30a3, 0xd070, 0xb2cb, 0x4759, 0xcf27, 0x4ed4, 0x3c97, 0xae37,
+            0xb63f, 0x35f0, 0x3a25, 0xb0d8, 0x405a,
+        ]);
+        let mut d = [[0xbf6b_a3b9; LANES]; ACCUMULATORS];
+        accumulate_as_a_card(&mut d, &a, &b, Generation::Gfx12, false);
+        assert_eq!(d, [[0x43df_c44b; LANES]; ACCUMULATORS]);
     }
 }
