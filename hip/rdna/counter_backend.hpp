@@ -28,22 +28,22 @@ struct AmdCounterBackend {
   }
 
   WAVEATTN_FN bool try_full(int stage, u32 phase) const {
-    return has_reached(full_handle(stage), (phase + 1) * kProducers);
+    return has_reached(full_handle(stage), count_when_full(phase));
   }
 
   WAVEATTN_FN bool try_empty(int stage, u32 phase) const {
-    return has_reached(empty_handle(stage), (phase - 1) * kConsumers);
+    return has_reached(empty_handle(stage), count_when_empty(phase));
   }
 
   template <u32 kTicks = 0>
   WAVEATTN_FN void wait_full(int stage, u32 phase) const {
-    poll_until([&] { return try_full(stage, phase); });
+    wait_for_count(full_handle(stage), count_when_full(phase));
   }
 
   template <u32 kTicks = 0>
   WAVEATTN_FN void wait_empty(int stage, u32 phase) const {
     // A producer waits here when it is a whole ring ahead, so it can afford to look seldom.
-    poll_until<4>([&] { return try_empty(stage, phase); });
+    wait_for_count<4>(empty_handle(stage), count_when_empty(phase));
   }
 
   WAVEATTN_FN void arrive_full(int stage) const { arrive(full_handle(stage)); }
@@ -53,6 +53,9 @@ struct AmdCounterBackend {
   WAVEATTN_FN Handle empty_handle(int stage) const { return empty + stage; }
 
  private:
+  WAVEATTN_FN static u32 count_when_full(u32 phase) { return (phase + 1) * kProducers; }
+  WAVEATTN_FN static u32 count_when_empty(u32 phase) { return (phase - 1) * kConsumers; }
+
   WAVEATTN_FN static void arrive(Handle counter) {
     syncwarp();
     if (lane_id() == 0) release_and_count(counter);

@@ -178,4 +178,11 @@ WAVEATTN_FN void poll_until(Condition is_met) {
   while (!is_met()) __builtin_amdgcn_s_sleep(kSleep);
 }
 
+template <int kSleep = 1>
+WAVEATTN_FN void wait_for_count(const u32* counter, u32 target) {
+  // Pinned, or the address might be copied to a vector register for every try.
+  counter = pinned_shared(counter);
+  poll_until<kSleep>([&] { return has_reached(counter, target); });
+}
+
 }  // namespace waveattn
