@@ -28,7 +28,8 @@ const GROUPS: [&str; 9] = [
 
 type EmulatorTest = fn(Program, DeviceId);
 
-const EMULATOR_TESTS: [(&str, EmulatorTest); 6] = [
+const EMULATOR_TESTS: [(&str, EmulatorTest); 7] = [
+    ("long_sums_survive_the_rounding_of_a_card", long_sums),
     (
         "a_planted_fault_leaves_a_case_that_reproduces_it",
         planted_fault,
@@ -94,6 +95,14 @@ fn first_failure(program: &Program, id: DeviceId, filter: &str) -> String {
         .find(|line| line.starts_with("  reproduce: "))
         .unwrap();
     command[command.find(" run waveattn-failures/").unwrap()..].to_owned()
+}
+
+fn long_sums(mut program: Program, id: DeviceId) {
+    program.environment.push(("RDNA_EMU_ROUNDING", "card"));
+    let cases = "--full --group edges --only long-sum --only minimal-f16-d64-128x32-cu";
+    program
+        .run(&format!("check --device {id} {cases}"))
+        .says("total: 2 passed, 0 failed");
 }
 
 fn planted_fault(mut program: Program, id: DeviceId) {

@@ -63,9 +63,19 @@ WAVEATTN_FN T* pinned_shared(T* pointer) {
 
 // The same for a value that the wave shares. An `if` on it stays one plain detour; merged with its
 // neighbours into a web of branches, it would have the accumulators copied at every join.
-WAVEATTN_FN int pinned_uniform(int value) {
+template <class T>
+WAVEATTN_FN T pinned_uniform(T value) {
   asm volatile("" : "+s"(value));
   return value;
+}
+
+// The kernel's one argument, read anew from here on. What a rare path makes of it would otherwise
+// be worked out before the loop, and hold registers throughout.
+template <class Args>
+WAVEATTN_FN const Args& reread_argument() {
+  auto* segment = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(segment));
+  return *(const Args*)segment;
 }
 
 WAVEATTN_FN int workgroup_id() { return __builtin_amdgcn_workgroup_id_x(); }

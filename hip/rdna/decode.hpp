@@ -5,6 +5,7 @@
 #include "rdna/exchange_loop.hpp"
 #include "rdna/online_softmax.hpp"
 #include "rdna/p_buffer.hpp"
+#include "rdna/runs.hpp"
 #include "rdna/score_rules.hpp"
 
 namespace waveattn {
@@ -60,7 +61,12 @@ class Decode {
 
   WAVEATTN_FN static bool has_keys() { return kKeyWaves == kWaves || wave_id() < kKeyWaves; }
 
+  WAVEATTN_FN static int first_column() { return wave_id() * kColumns; }
+
   WAVEATTN_FN void score(int tile) {
+    if (follows_run<kDtype, kShape.keys>(work_, tile)) {
+      earlier_.take_from(out_, work_, row_, first_column());
+    }
     p_.zero();
     if (!has_keys()) return;
     Accumulator& scores = p_.get_reg_tile(0, 0);
@@ -86,7 +92,10 @@ class Decode {
     WAVEATTN_UNROLL
     for (const auto& maxima : shared_.per_row) max = float_max(max, maxima[lane_column()]);
     const float decay = softmax_.raise_max(max, rules_.slope());
-    if (pinned_uniform(lanes_where(decay != 1))) rescale(out_, decay);
+    if (pinned_uniform(lanes_where(decay != 1))) {
+      rescale(out_, decay);
+      earlier_.rescale(decay);
+    }
     if (!has_keys()) return;
     softmax_.add(p_.cast(0, 0, 0, softmax_.exact_weigher(rules_.slope())));
     p_.copy_to_shared(shared_.p, wave_id());
@@ -96,7 +105,7 @@ class Decode {
     Fragment p;
     for_each_fragment<kKeyWaves * kColumns>(
         [&](int i) WAVEATTN_INLINE {
-          return shared_.stage.values.fragment(wave_id() * kColumns + i % kColumns, i / kColumns);
+          return shared_.stage.values.fragment(first_column() + i % kColumns, i / kColumns);
         },
         [&](int i, Fragment v) WAVEATTN_INLINE {
           if (i % kColumns == 0) p = P::get_mma_tile(shared_.p, 0, i / kColumns);
@@ -110,8 +119,9 @@ class Decode {
     float sum = 0;
     WAVEATTN_UNROLL
     for (const auto& sums : shared_.per_row) sum += sums[lane_column()];
+    earlier_.add_to(out_, work_, row_, first_column());
     store_row<kDtype, true>(work_, row_, softmax_.denominator(sum, rules_.unit()),
-                            Softmax::kUnscale, wave_id() * kColumns, out_);
+                            Softmax::kUnscale, first_column(), out_);
   }
 
   WAVEATTN_FN void share(float of_row) {
@@ -127,6 +137,7 @@ class Decode {
   P p_;
   Softmax softmax_;
   Accumulator out_[kColumns] = {};
+  EarlierRuns<true, kColumns> earlier_;
 };
 
 }  // namespace waveattn

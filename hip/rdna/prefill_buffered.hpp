@@ -98,6 +98,7 @@ class UnprovenBufferedPrefill {
     const Stage<kConfig.tile>& current = shared.stages[stage];
     Stage<kConfig.tile>& next = shared.stages[1 - stage];
 
+    if (kHalf == 0) wave.end_run_before(tile);
     typename Wave::P p;
     run_block<kSchedule.strategy, kBlocksPerTile * kHalf>(
         [&]() WAVEATTN_INLINE {

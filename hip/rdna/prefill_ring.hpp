@@ -59,6 +59,7 @@ class RingPrefill {
     Wave wave(work, wave_id());
     auto ring = RingState<kSlots>::consumer();
     for (int tile = work.tiles.begin; tile < work.tiles.end; ++tile, ring.step()) {
+      wave.end_run_before(tile);
       // A wave that skips the tile waits too, or its arrival could count for a slower wave's.
       signals.wait_full(ring.stage, ring.phase);
       const Stage<kConfig.tile>& slot = shared.slots[ring.stage];

@@ -34,6 +34,7 @@ class SlicedPrefill {
     run_exchange_loop<kConfig.tile, kWaves, kConfig.general>(
         work, shared.stage,
         [&](int tile) WAVEATTN_INLINE {
+          wave.end_run_before(tile);
           if (!wave.sees(tile)) return;
           wave.multiply_keys(p, shared.stage.keys, [&](int n) WAVEATTN_INLINE {
             shared.partial[wave_id()][n][0][lane_id()] = p.get_reg_tile(0, n).lo;

@@ -4,7 +4,7 @@
 
 #include "rdna/online_softmax.hpp"
 #include "rdna/p_buffer.hpp"
-#include "rdna/row_io.hpp"
+#include "rdna/runs.hpp"
 #include "rdna/score_rules.hpp"
 
 namespace waveattn {
@@ -54,6 +54,14 @@ class PrefillWave {
 
   // A wave skips the arithmetic of a tile that none of its rows sees.
   WAVEATTN_FN bool sees(int tile) const { return tiles_.seen.contains(pinned_uniform(tile)); }
+
+  // Comes before every tile, or every other one from the workgroup's first on.
+  WAVEATTN_FN void end_run_before(int tile) {
+    if (!follows_run<kDtype, kConfig.tile.keys>(work_, tile)) return;
+    WAVEATTN_UNROLL
+    for (int m = 0; m < kRowTiles; ++m)
+      earlier_[m].take_from(out_[m], work_, row(m), first_column());
+  }
 
   // P = softmax(Q K'), unnormalised, if the wave sees the tile.
   WAVEATTN_FN void weigh(P& p, const Keys& keys, int tile) {
@@ -115,13 +123,16 @@ class PrefillWave {
   WAVEATTN_FN void multiply_values(const Values& values, OperandOf operand_of) {
     if (rarely(pinned_uniform(lanes_to_rescale_))) {
       WAVEATTN_UNROLL
-      for (int m = 0; m < kRowTiles; ++m) rescale(out_[m], decay_[m]);
+      for (int m = 0; m < kRowTiles; ++m) {
+        rescale(out_[m], decay_[m]);
+        earlier_[m].rescale(decay_[m]);
+      }
     }
     lanes_to_rescale_ = 0;
     Fragment p[kRowTiles];
     for_each_fragment<kKeyTiles * kColumns>(
         [&](int i) WAVEATTN_INLINE {
-          return values.fragment(slice_ * kColumns + i % kColumns, i / kColumns);
+          return values.fragment(first_column() + i % kColumns, i / kColumns);
         },
         [&](int i, Fragment v) WAVEATTN_INLINE {
           const int n = i / kColumns, column = i % kColumns;
@@ -137,16 +148,19 @@ class PrefillWave {
     multiply_values(values, [&](int m, int n) WAVEATTN_INLINE { return p.get_mma_tile(m, n); });
   }
 
-  WAVEATTN_FN void store() const {
+  WAVEATTN_FN void store() {
     WAVEATTN_UNROLL
     for (int m = 0; m < kRowTiles; ++m) {
+      earlier_[m].add_to(out_[m], work_, row(m), first_column());
       const Denominator keys = softmax_[m].denominator(softmax_[m].row_sum(), rules_.unit());
-      store_row<kDtype, kConfig.general>(work_, row(m), keys, Softmax::kUnscale, slice_ * kColumns,
+      store_row<kDtype, kConfig.general>(work_, row(m), keys, Softmax::kUnscale, first_column(),
                                          out_[m]);
     }
   }
 
  private:
+  WAVEATTN_FN int first_column() const { return slice_ * kColumns; }
+
   // Worked out afresh each time, since the steady path has no registers to spare for it.
   WAVEATTN_FN Row row(int m) const {
     return work_.row(first_index_ + kMma * m + pinned(thread_id()) % kMma);
@@ -185,6 +199,7 @@ class PrefillWave {
   float decay_[kRowTiles] = {};
   Fragment q_[kRowTiles][kSteps];
   Accumulator out_[kRowTiles][kColumns] = {};
+  EarlierRuns<kConfig.general, kColumns> earlier_[kRowTiles];
   Softmax softmax_[kRowTiles];
 };
 

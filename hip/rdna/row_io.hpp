@@ -48,25 +48,74 @@ class QueryRow {
   u64 address_;
 };
 
+// Where a lane's results go: an octet of each output fragment from `first_column` on, in a row of
+// `out`, or with several splits in an f32 row of the workspace. No other lane touches them.
+template <bool kGeneral>
+class ResultRow {
+ public:
+  WAVEATTN_FN ResultRow(const AttentionArgs& args, const Work& work, Row row, int first_column) {
+    const bool is_split = args.grid.splits > 1;
+    const int first_element = kMma * first_column + pinned(thread_id()) / kMma % 2 * 8;
+    const u64 start =
+        is_split ? SplitWorkspace(args).output_address(number_of(args, work, row), work.place.split)
+                 : work.address_in(args.out, row);
+    stride_ = is_split ? sizeof(float) : args.out.element;
+    wide_ = !kGeneral || is_split || args.grid.wide_out;
+    address_ = pinned(start + byte_offset(first_element, stride_));
+    width_ = pinned(row.exists ? args.head_dim_v - first_element : 0);
+  }
+
+  WAVEATTN_FN static u64 number_of(const AttentionArgs& args, const Work& work, Row row) {
+    return SplitWorkspace::row_number(args, work.sequence.batch, work.token_of(row), row.head);
+  }
+
+  // A hidden row loads as zeros.
+  WAVEATTN_FN void hide_unless(bool shown) { width_ = shown ? width_ : 0; }
+
+  WAVEATTN_FN Octet load(int column) const {
+    return load_octet(address_of(column), stride_, 0, width_ - kMma * column, wide_);
+  }
+
+  WAVEATTN_FN void store(int column, Octet words) const {
+    const int count = width_ - kMma * column;
+    u64 address = address_of(column);
+    if (wide_) {
+      if (count > 0) store_global(address, words);
+      return;
+    }
+#pragma clang loop unroll(disable)
+    for (int pair = 0; pair < 4; ++pair, address += 2 * stride_) {
+      if (2 * pair < count) store_global<u16>(address, words[0]);
+      if (2 * pair + 1 < count) store_global<u16>(address + stride_, words[0] >> 16);
+      words = words.yzwx;
+    }
+  }
+
+  // Only in the workspace, whose rows are padded to whole octets.
+  WAVEATTN_FN void store_floats(int column, Accumulator values) const {
+    if (width_ <= kMma * column) return;
+    const u64 address = address_ + kMma * column * sizeof(float);
+    store_global<Vector<float, 4>>(address, values.lo);
+    store_global<Vector<float, 4>>(address + sizeof(values.lo), values.hi);
+  }
+
+ private:
+  WAVEATTN_FN u64 address_of(int column) const {
+    return address_ + byte_offset(kMma * column, stride_);
+  }
+
+  u64 address_;
+  i64 stride_;
+  int width_;
+  bool wide_;
+};
+
 template <int kDtype>
-WAVEATTN_FN void store_octet(u64 address, i64 stride, int octet, int width, bool wide,
-                             Accumulator values) {
+WAVEATTN_FN Octet narrow(Accumulator values) {
   Vector<u16, 8> narrowed;
   WAVEATTN_UNROLL
   for (int i = 0; i < 8; ++i) narrowed[i] = narrow_to_half(values[i], kDtype);
-  Octet words = bit_cast<Octet>(narrowed);
-  const int count = width - 8 * octet;
-  if (wide) {
-    if (count > 0) store_global(address + octet * kOctetBytes, words);
-    return;
-  }
-#pragma clang loop unroll(disable)
-  for (int pair = 0; pair < 4; ++pair) {
-    const u64 first = address + byte_offset(8 * octet + 2 * pair, stride);
-    if (2 * pair < count) store_global<u16>(first, words[0]);
-    if (2 * pair + 1 < count) store_global<u16>(first + stride, words[0] >> 16);
-    words = words.yzwx;
-  }
+  return bit_cast<Octet>(narrowed);
 }
 
 // Normalises a row's sums, which begin at output fragment `first_column`, and writes them with the
@@ -75,7 +124,7 @@ template <int kDtype, bool kGeneral, int kColumns>
 WAVEATTN_FN void store_row(const Work& work, Row row, Denominator keys, float scale,
                            int first_column, const Accumulator (&sums)[kColumns]) {
   if (!row.exists) return;
-  const AttentionArgs& args = work.args;
+  const AttentionArgs& args = reread_argument<AttentionArgs>();
   if (kGeneral) keys.top -= shared_alibi_bias(args, row.head);
   Denominator total = keys;
   if (args.sinks.address && work.place.split == 0) {
@@ -83,37 +132,23 @@ WAVEATTN_FN void store_row(const Work& work, Row row, Denominator keys, float sc
     total = keys.plus(Denominator::of_logit(sink));
   }
   const float normaliser = total.normaliser_for(keys) * scale;
-  const int first_octet = 2 * first_column + pinned(thread_id()) / kMma % 2;
+  const bool holds_first = first_column == 0 && pinned(thread_id()) / kMma % 2 == 0;
+  const ResultRow<kGeneral> result(args, work, row, first_column);
 
   if (args.grid.splits == 1) {
-    if (first_octet == 0 && args.lse.address) {
-      store_global(work.address_in(args.lse, row), total.log());
-    }
-    const u64 address = pinned(work.address_in(args.out, row));
+    if (holds_first && args.lse.address) store_global(work.address_in(args.lse, row), total.log());
     WAVEATTN_UNROLL
-    for (int i = 0; i < kColumns; ++i) {
-      store_octet<kDtype>(address, args.out.element, first_octet + 2 * i, args.head_dim_v,
-                          !kGeneral || args.grid.wide_out, sums[i] * normaliser);
-    }
+    for (int i = 0; i < kColumns; ++i) result.store(i, narrow<kDtype>(sums[i] * normaliser));
     return;
   }
 
-  const SplitWorkspace workspace(args);
-  const u64 number =
-      SplitWorkspace::row_number(args, work.sequence.batch, work.token_of(row), row.head);
-  if (first_octet == 0) {
-    store_global(workspace.denominator_address(number, work.place.split),
+  if (holds_first) {
+    const u64 number = result.number_of(args, work, row);
+    store_global(SplitWorkspace(args).denominator_address(number, work.place.split),
                  Vector<float, 2>{total.top, total.weight});
   }
-  const u64 address = workspace.output_address(number, work.place.split);
   WAVEATTN_UNROLL
-  for (int i = 0; i < kColumns; ++i) {
-    const int octet = first_octet + 2 * i;
-    if (8 * octet >= args.head_dim_v) continue;
-    const Accumulator values = sums[i] * normaliser;
-    store_global<Vector<float, 4>>(address + octet * sizeof(values), values.lo);
-    store_global<Vector<float, 4>>(address + octet * sizeof(values) + sizeof(values.lo), values.hi);
-  }
+  for (int i = 0; i < kColumns; ++i) result.store_floats(i, sums[i] * normaliser);
 }
 
 }  // namespace waveattn

@@ -95,9 +95,11 @@ class ScoreRules {
   template <class Entry>
   WAVEATTN_FN Vector<Entry, 8> load_mask(const RowTerms& row, int key) const {
     using Entries = Vector<Entry, 8>;
-    const i64 stride = work_.args.mask.element;
+    // Pinned, or each type's tests of it would hold scalar registers throughout the loop.
+    const i64 stride = pinned_uniform(work_.args.mask.element);
     const int last_key = work_.sequence.keys.count - 1;
-    const bool aligned = row.mask_address % lesser<u64>(sizeof(Entries), kOctetBytes) == 0;
+    const bool aligned =
+        pinned(static_cast<u32>(row.mask_address)) % lesser<u32>(sizeof(Entries), kOctetBytes) == 0;
     if (stride == sizeof(Entry) && !any_lane(!aligned || key + 7 > last_key)) {
       return load_global<Entries>(row.mask_address + static_cast<u32>(key * sizeof(Entry)));
     }

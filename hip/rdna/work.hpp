@@ -37,6 +37,15 @@ WAVEATTN_FN Placement place_workgroup(const AttentionArgs& args, int group, int 
   return {found.batch, uniform(head % args.heads_kv), found.tile, uniform(in_head % grid.splits)};
 }
 
+// Left as the one wide load that brings them, these would be spilled and reloaded as a whole, and
+// LLVM then reserves scratch memory that it never uses.
+WAVEATTN_FN Band in_separate_registers(Band band) {
+  band.lower = pinned_uniform(band.lower);
+  band.upper = pinned_uniform(band.upper);
+  band.offset = pinned_uniform(band.offset);
+  return band;
+}
+
 struct Row {
   int query;
   int head;
@@ -74,7 +83,7 @@ struct Work {
         group(uniform(static_cast<u32>(args.heads_q) / args.heads_kv)),
         place(place_workgroup(args, group, tile_rows)),
         sequence(args.sequences, place.batch),
-        visibility(args.band, sequence),
+        visibility(in_separate_registers(args.band), sequence),
         first_row(place.row_tile * tile_rows),
         sequence_rows(sequence.queries.count * group) {
     const Range keys = keys_of(0, tile_rows).any;

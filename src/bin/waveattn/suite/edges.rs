@@ -41,7 +41,8 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
         ("transposed-v", transposed_v),
         ("page-past-4-gib", page_past_4_gib),
     ];
-    let long: [(&str, Make); 5] = [
+    let long: [(&str, Make); 6] = [
+        ("infinite-value", |kind, _| infinite_value(kind)),
         ("hidden-tiles-first", hidden_tiles_first),
         ("small-weights", small_weights),
         ("rounded-late-peak", rounded_late_peak),
@@ -79,14 +80,15 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
             };
             let costly = |(name, make)| job(name, make).spread(Spread::Defaults).starting_at(least);
             jobs.extend(long.map(costly));
+            let (spread, start) = match (scope.is_real_gpu(), scope.is_emulated()) {
+                (true, _) => (Spread::Every, Depth::Standard),
+                (_, true) => (Spread::First, Depth::Full),
+                _ => (Spread::Every, Depth::Full),
+            };
+            let sum = |(name, make)| job(name, make).spread(spread.clone()).starting_at(start);
+            jobs.extend(sums.map(sum));
             if !scope.is_emulated() {
                 jobs.extend(wide.map(costly));
-                let least = if scope.is_real_gpu() {
-                    Depth::Standard
-                } else {
-                    Depth::Full
-                };
-                jobs.extend(sums.map(|(name, make)| job(name, make).starting_at(least)));
             } else if least == Depth::Quick {
                 jobs.extend(
                     wide.map(|case| costly(case).spread(Spread::First).starting_at(Depth::Full)),
@@ -170,6 +172,17 @@ fn huge_finite_score(kind: Kind, _: &mut Rng) -> Case {
 /// The first key scores 12 above the others, which together still carry a quarter of the weight.
 fn small_weights(kind: Kind, rng: &mut Rng) -> Case {
     after_a_peak(kind, 32_768, rng)
+}
+
+/// It stays infinite when its run's sum is set aside.
+fn infinite_value(kind: Kind) -> Case {
+    let mut values = vec![1.0; 4200];
+    values[0] = f64::INFINITY;
+    kind.averaging(&values, &[f64::INFINITY])
+        .with_settings(Settings {
+            splits: Some(1),
+            ..Settings::default()
+        })
 }
 
 /// One sum takes so many small terms that truncating them would show.

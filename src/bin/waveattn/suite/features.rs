@@ -128,6 +128,35 @@ const STORAGE: [(&str, Change); 20] = [
     }),
 ];
 
+/// What may differ in where a GPU sets a run's sums aside, or in what it does to them afterwards.
+const LONG_ROWS: [(&str, Change); 8] = [
+    ("plain", |_| {}),
+    ("splits", |r| r.settings.splits = Some(2)),
+    ("strides", |r| r.strides = Strides::Arbitrary),
+    ("head-size-odd", |r| (r.head_dim, r.head_dim_v) = (33, 57)),
+    ("head-size-odd-and-splits", |r| {
+        (r.head_dim, r.head_dim_v, r.settings.splits) = (33, 57, Some(2))
+    }),
+    ("packed-and-paged", |r| ragged(r, true, Keys::Paged(16))),
+    ("sinks-and-softcap", |r| {
+        (r.sinks, r.settings.softcap) = (Some(r.dtype), Some(30.0))
+    }),
+    ("late-spike", |r| r.scores = Scores::LateSpike),
+];
+
+/// Rows of two and a half runs in f16, whose maximum rises slowly enough for every run to count.
+pub fn long_rows(recipe: Recipe, len_q: usize) -> Recipe {
+    let unsplit = Settings {
+        splits: Some(1),
+        ..Settings::default()
+    };
+    Recipe {
+        lengths: vec![(len_q, 10_301)],
+        scores: Scores::Rising(8.0),
+        ..recipe.heads(4, 1).settings(unsplit)
+    }
+}
+
 /// A causal call on three sequences that differ in length.
 fn ragged(recipe: &mut Recipe, packed_q: bool, keys: Keys) {
     let (len_q, len_k) = recipe.lengths[0];
@@ -171,6 +200,11 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
             jobs.push(job.spread(spread).starting_at(depth));
         }
     }
+    jobs.extend(LONG_ROWS.map(|(name, change)| {
+        let mut recipe = long_rows(Recipe::new(DType::F16, 64, 0, 0), 4);
+        change(&mut recipe);
+        Job::new(format!("long-rows-{name}"), move |rng| recipe.build(rng)).spread(Spread::Defaults)
+    }));
     jobs
 }
 

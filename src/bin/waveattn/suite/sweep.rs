@@ -3,6 +3,9 @@
 //! The suite does not know a device's kernels. It offers calls of every type, head size and
 //! flavour, and each kernel takes the first that it can run.
 
+use waveattn::DType;
+
+use super::features::long_rows;
 use super::{Depth, Job, Scope, Spread};
 use crate::case::recipe::{Keys, Mask, Recipe, Scores};
 use crate::case::{Settings, Strides};
@@ -32,7 +35,7 @@ const FLAVOURS: [(&str, Change); 5] = [
     ("softcap", |recipe| recipe.settings.softcap = Some(30.0)),
     ("masked", |recipe| {
         recipe.mask = Some(Mask {
-            dtype: waveattn::DType::Bool,
+            dtype: DType::Bool,
             axes: [false, false, true, true],
         });
     }),
@@ -69,7 +72,7 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
     jobs
 }
 
-fn shapes(base: &Recipe, scope: Scope<'_>) -> [(&'static str, Depth, Recipe); 5] {
+fn shapes(base: &Recipe, scope: Scope<'_>) -> Vec<(&'static str, Depth, Recipe)> {
     // Wide heads have small tiles, and real GPUs have large ones.
     let (multiple, divisor) = (
         if scope.is_real_gpu() { 3 } else { 1 },
@@ -96,7 +99,7 @@ fn shapes(base: &Recipe, scope: Scope<'_>) -> [(&'static str, Depth, Recipe); 5]
         strides: Strides::Aligned,
         ..recipe
     };
-    [
+    let mut shapes = vec![
         (
             "causal",
             Depth::Quick,
@@ -122,5 +125,10 @@ fn shapes(base: &Recipe, scope: Scope<'_>) -> [(&'static str, Depth, Recipe); 5]
             Depth::Standard,
             spaced(sized(1, 275).batch(2).heads(6, 2)),
         ),
-    ]
+    ];
+    // The runs of bf16 are eight times as long, and differ in nothing else.
+    if base.dtype == DType::F16 {
+        shapes.push(("long", Depth::Full, long_rows(base.clone(), 10)));
+    }
+    shapes
 }
