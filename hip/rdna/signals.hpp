@@ -68,7 +68,7 @@ WAVEATTN_FN u32 named_barrier_arrive(NamedBarriers& barriers, int id = 0) {
 template <int kThreads>
 WAVEATTN_FN void named_barrier(NamedBarriers& barriers, int id = 0) {
   const u32 complete = named_barrier_arrive<kThreads>(barriers, id);
-  wait_for_count(&barriers.waves_arrived[id], complete);
+  poll_until([&] { return has_reached(&barriers.waves_arrived[id], complete); });
   acquire_from_workgroup();
 }
 
