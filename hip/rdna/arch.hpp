@@ -69,7 +69,7 @@ WAVEATTN_FN T pinned_uniform(T value) {
   return value;
 }
 
-// The kernel's one argument, read anew from here on. What a rare path makes of it would otherwise
+// The kernel's first argument, read anew from here on. What a rare path makes of it would otherwise
 // be worked out before the loop, and hold registers throughout.
 template <class Args>
 WAVEATTN_FN const Args& reread_argument() {

@@ -12,11 +12,10 @@ constexpr int kWaves = 4, kQueries = kWaves * kMma, kKeys = 160, kHeadDim = 64;
 constexpr WaveConfig kWave = {kTypeF16, TileShape{32, kHeadDim, kHeadDim}, kMma, 1, false};
 
 // `in` holds q, k and v, one after the other.
-template <BufferedSchedule kSchedule>
-WAVEATTN_FN void attend(const u32* in, u32* out) {
-  const auto rows = [](const void* base, int first) {
+WAVEATTN_FN AttentionArgs fixed_call(u64 in, u64 out) {
+  const auto rows = [](u64 base, int first) {
     constexpr int kRowBytes = 2 * kHeadDim;
-    return Rows{reinterpret_cast<u64>(base) + first * kRowBytes, 0, kRowBytes, 0, 2};
+    return Rows{base + first * kRowBytes, 0, kRowBytes, 0, 2};
   };
   AttentionArgs args = {};
   args.q = rows(in, 0);
@@ -35,5 +34,20 @@ WAVEATTN_FN void attend(const u32* in, u32* out) {
   args.head_dim = args.head_dim_v = kHeadDim;
   args.scale = 0.125f;
   args.dtype = kTypeF16;
-  UnprovenBufferedPrefill<kWave, kWaves, kSchedule>::run(args);
+  return args;
+}
+
+// The loop rereads its kernel's argument, so that must be the call too.
+WAVEATTN_KERNEL(kWaveSize) describe(u64 in, u64 out, u64* size_and_argument) {
+  const AttentionArgs args = fixed_call(in, out);
+  if (thread_id() != 0) return;
+  size_and_argument[0] = sizeof(args);
+  __builtin_memcpy(size_and_argument + 1, &args, sizeof(args));
+}
+
+// The call is rebuilt from constants, which leaves the compiled loop one path to outline.
+template <BufferedSchedule kSchedule>
+WAVEATTN_FN void attend(const AttentionArgs& args) {
+  using Prefill = UnprovenBufferedPrefill<kWave, kWaves, kSchedule>;
+  Prefill::run(fixed_call(args.q.address, args.out.address));
 }

@@ -1,12 +1,12 @@
 //! common/barrier_strategy.hpp, driving the loop of rdna/prefill_buffered.hpp.
 
-use rdna_emu::{FaultKind, Target};
+use rdna_emu::{Buffer, Device, FaultKind, Kernel, Launch, Settings, Target};
 use waveattn::accuracy::{self, Rule};
 use waveattn::half::f16;
 use waveattn::ndarray::{Array4, ArrayView4, s};
 use waveattn::{Inputs, Options, reference};
 
-use crate::support::{COMPILER, FLAGS, assert_faults, generations, outline, run};
+use crate::support::{COMPILER, FLAGS, TestKernel, assert_faults, generations, outline, run};
 
 /// As in strategies.hip.
 const QUERIES: usize = 64;
@@ -23,8 +23,35 @@ fn schedule(fields: &str, staggered: bool) -> String {
 
 fn source(schedule: &str) -> String {
     format!(
-        "#include <strategies.hip>\nTEST_KERNEL(attention, kWaves) {{ attend<{schedule}>(in, out); }}"
+        "#include <strategies.hip>
+         WAVEATTN_KERNEL(kWaves * kWaveSize) attention(const AttentionArgs args) {{
+           attend<{schedule}>(args);
+         }}"
     )
+}
+
+/// The attention kernel, and the one that writes its argument.
+#[derive(Debug)]
+struct Attention {
+    attention: Kernel,
+    describe: Kernel,
+}
+
+impl TestKernel for Attention {
+    fn kernel(&self) -> &Kernel {
+        &self.attention
+    }
+
+    fn bind(&self, device: &Device, launch: Launch, [input, output]: [&Buffer; 2]) -> Launch {
+        let written = device.upload(&[0_u64; 128]).unwrap();
+        let describe =
+            (Launch::new([1; 3], [32, 1, 1]).buffer(input).buffer(output)).buffer(&written);
+        device
+            .run(&self.describe, &describe, &Settings::default())
+            .unwrap();
+        let words: Vec<u64> = written.to_vec();
+        launch.bytes(&bytemuck::cast_slice(&words[1..])[..words[0] as usize])
+    }
 }
 
 /// The hazards that refuse `BufferedPrefill` under this schedule.
@@ -76,11 +103,11 @@ fn check_verdicts(target: Target) {
             &format!(".minimal = {minimal}, .barrier_before_pre_ops = {barrier_first}"),
             staggered,
         );
-        let kernel = COMPILER
-            .hip(target, &source(&schedule), &FLAGS)
-            .unwrap()
-            .kernel("attention")
-            .unwrap();
+        let object = COMPILER.hip(target, &source(&schedule), &FLAGS).unwrap();
+        let kernel = Attention {
+            attention: object.kernel("attention").unwrap(),
+            describe: object.kernel("describe").unwrap(),
+        };
         if hazards(&schedule).is_empty() {
             let (output, _) = run(&kernel, &input, words);
             let out =

@@ -3,8 +3,8 @@
 use std::sync::LazyLock;
 
 use rdna_emu::{
-    CodeObject, Compiler, Counts, Device, Error, FaultKind, Interleaving, Kernel, Launch, Settings,
-    Target,
+    Buffer, CodeObject, Compiler, Counts, Device, Error, FaultKind, Interleaving, Kernel, Launch,
+    Settings, Target,
 };
 
 pub const FLAGS: [&str; 5] = [
@@ -50,26 +50,44 @@ pub fn random_words(count: usize) -> Vec<u32> {
     (0..count).map(|_| random.u32(..1 << 30)).collect()
 }
 
+/// A kernel, and how it is told where its input and output are.
+pub trait TestKernel: std::fmt::Debug {
+    fn kernel(&self) -> &Kernel;
+    fn bind(&self, device: &Device, launch: Launch, buffers: [&Buffer; 2]) -> Launch;
+}
+
+impl TestKernel for Kernel {
+    fn kernel(&self) -> &Kernel {
+        self
+    }
+
+    fn bind(&self, _: &Device, launch: Launch, [input, output]: [&Buffer; 2]) -> Launch {
+        launch.buffer(input).buffer(output)
+    }
+}
+
 /// Runs one workgroup under each interleaving, with `words` of output.
 fn outcomes(
-    kernel: &Kernel,
+    test: &impl TestKernel,
     input: &[u32],
     words: usize,
 ) -> [Result<(Vec<u32>, Counts), Error>; 5] {
     use Interleaving::{NewestFirst, OldestFirst, Random};
+    let kernel = test.kernel();
     [OldestFirst, NewestFirst, Random(1), Random(2), Random(3)].map(|interleaving| {
         let device = Device::new(kernel.target());
         let (input, output) = (device.upload(input)?, device.allocate(4 * words)?);
         let launch = Launch::new([1; 3], [kernel.resources().max_threads, 1, 1]);
         let settings = Settings::default().with_interleaving(interleaving);
-        let counts = device.run(kernel, &launch.buffer(&input).buffer(&output), &settings)?;
+        let launch = test.bind(&device, launch, [&input, &output]);
+        let counts = device.run(kernel, &launch, &settings)?;
         Ok((output.to_vec(), counts))
     })
 }
 
 /// The output, which every interleaving must agree on, and the first one's counts.
 #[track_caller]
-pub fn run(kernel: &Kernel, input: &[u32], words: usize) -> (Vec<u32>, Counts) {
+pub fn run(kernel: &impl TestKernel, input: &[u32], words: usize) -> (Vec<u32>, Counts) {
     let [first, rest @ ..] = outcomes(kernel, input, words)
         .map(|outcome| outcome.unwrap_or_else(|error| panic!("{kernel:?}: {error}")));
     assert!(
@@ -80,7 +98,7 @@ pub fn run(kernel: &Kernel, input: &[u32], words: usize) -> (Vec<u32>, Counts) {
 }
 
 /// The fault, if any, under each interleaving.
-pub fn faults(kernel: &Kernel, input: &[u32], words: usize) -> [Option<FaultKind>; 5] {
+pub fn faults(kernel: &impl TestKernel, input: &[u32], words: usize) -> [Option<FaultKind>; 5] {
     outcomes(kernel, input, words).map(|outcome| match outcome {
         Err(Error::Fault(fault)) => Some(fault.kind),
         _ => None,
@@ -90,7 +108,7 @@ pub fn faults(kernel: &Kernel, input: &[u32], words: usize) -> [Option<FaultKind
 /// Requires a fault under every interleaving, and `kind` under at least one. A race may show first
 /// as a read of LDS that is yet to be written.
 #[track_caller]
-pub fn assert_faults(kernel: &Kernel, input: &[u32], words: usize, kind: FaultKind) {
+pub fn assert_faults(kernel: &impl TestKernel, input: &[u32], words: usize, kind: FaultKind) {
     let kinds = faults(kernel, input, words);
     let fits = |found: &Option<FaultKind>| {
         *found == Some(kind) || (kind, *found) == (FaultKind::Race, Some(FaultKind::Undefined))
