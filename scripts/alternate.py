@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""Times waveattn and PyTorch in turns, for a machine whose speed drifts, such as a shared CPU.
+"""Times waveattn and the fastest peer in turns, for a machine whose speed drifts.
 
-Each workload takes PyTorch's fastest variant, and then several rounds in which both are timed
-within a second or two. The speed-up is the median of the rounds' ratios. Flags that are not its
-own go to peer.py.
+Each workload's fastest peer is found and set up once. On the CPU each workload then has its own
+rounds, in which both are timed within a second or two. On a GPU a round takes every workload, in
+one run of `waveattn bench`. The speed-up is the median of the rounds' ratios. Flags that are not
+its own go to peer.py, and --json writes the peers' results.
 """
 
 from __future__ import annotations
@@ -16,21 +17,49 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import peer
+from peers.timing import Contest, Stopwatch, first_line
+from peers.workloads import Workload
 
-# PyTorch's idle threads spin for 0.2 s, and would take the processor from waveattn.
-SPIN_SECONDS = 0.25
+# PyTorch's idle threads spin for 0.2 s, and would take the processor from waveattn. A GPU rests
+# between the peers' workloads, as it does while `bench` makes its next case.
+REST_SECONDS = 0.25
 
 
-def waveattn_us(program: str, name: str, args: argparse.Namespace) -> float:
+@dataclass
+class Row:
+    workload: Workload
+    result: dict[str, Any]
+    # Why it left the rounds.
+    trouble: str = ""
+    ours: list[float] = field(default_factory=list)
+    theirs: list[list[float]] = field(default_factory=list)
+
+    def ratios(self) -> list[float]:
+        return [statistics.median(b) / a for a, b in zip(self.ours, self.theirs, strict=True)]
+
+    def line(self) -> str:
+        if self.trouble:
+            return f"{self.workload.name:<28}{self.trouble}"
+        low, ratio, high = statistics.quantiles(self.ratios(), method="inclusive")
+        ours, theirs = statistics.median(self.ours), self.result["median_us"]
+        speed_up = f"{ratio:.2f} ({low:.2f} to {high:.2f})"
+        times = f"{self.workload.name:<28}{ours:14.1f}{theirs:14.1f}"
+        return f"{times}  {speed_up:<20}  {self.result['kernel']}"
+
+
+def bench(program: str, names: list[str], args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    """waveattn's results, by name."""
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder) / "results.json"
         flags = {
-            "--device": peer.describe(args.device)["device"],
+            "--device": args.about["device"],
             "--workloads": args.workloads,
-            "--only": name,
+            "--only": ",".join(names),
             "--dtype": args.dtype,
             "--seconds": args.seconds,
             "--json": results,
@@ -38,57 +67,74 @@ def waveattn_us(program: str, name: str, args: argparse.Namespace) -> float:
         command = [program, "bench", *(str(word) for flag in flags.items() for word in flag)]
         threads = {"RAYON_NUM_THREADS": str(args.threads)}
         try:
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | threads)
+            # If only some workloads fail, it still writes them all.
+            done = subprocess.run(command, stdout=subprocess.DEVNULL, env=os.environ | threads)
+            if not results.exists():
+                done.check_returncode()
+            return {record["name"]: record for record in json.loads(results.read_text())}
         except (OSError, subprocess.CalledProcessError) as error:
             peer.fail(str(error), status=3)
-        record = json.loads(results.read_text())[0]
-    if record["status"] != "timed":
-        peer.fail(f"waveattn did not time {name}: {record['status']}", status=3)
-    return float(record["median_us"])
 
 
 def time_in_turns(
-    workload: peer.Workload, own: argparse.Namespace, args: argparse.Namespace
-) -> list[tuple[float, float]]:
-    """waveattn's time and PyTorch's in each round."""
-    stopwatch = peer.Stopwatch(args.device)
-    fastest = peer.measure(workload.shape, args, stopwatch)
-    if fastest["status"] != "timed":
-        peer.fail(f"PyTorch did not time {workload.name}: {fastest['note']}", status=3)
-    variant, layout = fastest["kernel"].split("/")
-    chosen = {"backends": [variant.partition("+")[0]], "layouts": [layout]}
-    narrowed = argparse.Namespace(**vars(args) | chosen)
-    rounds = []
+    workloads: list[Workload], own: argparse.Namespace, args: argparse.Namespace
+) -> list[Row]:
+    stopwatch = Stopwatch(args.device)
+    contests = {w.name: Contest(stopwatch, args.seconds) for w in workloads}
+    rows = [Row(w, peer.measure(w.shape, args, contests[w.name])) for w in workloads]
+    for row in rows:
+        if row.result["status"] != "timed":
+            row.trouble = f"no peer was timed: {row.result['note']}"
     for _ in range(own.rounds):
-        theirs = peer.measure(workload.shape, narrowed, stopwatch)["median_us"]
-        time.sleep(SPIN_SECONDS)
-        rounds.append((waveattn_us(own.waveattn, workload.name, args), theirs))
-    return rounds
+        for row in (row for row in rows if not row.trouble):
+            try:
+                row.theirs.append(contests[row.workload.name].rerun())
+            except Exception as error:
+                row.trouble = f"{row.result['kernel']} failed: {first_line(error)}"
+            time.sleep(REST_SECONDS)
+        running = {row.workload.name: row for row in rows if not row.trouble}
+        records = bench(own.waveattn, list(running), args) if running else {}
+        for name, row in running.items():
+            status = records.get(name, {}).get("status", "not-run")
+            if status == "timed":
+                row.ours.append(records[name]["median_us"])
+            else:
+                row.trouble = f"waveattn was not timed: {status}"
+    for row in (row for row in rows if row.theirs):
+        middle = sorted(row.theirs, key=statistics.median)[len(row.theirs) // 2]
+        row.result |= peer.figures(row.workload.shape, args.dtype, middle)
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--waveattn", default="waveattn", help="the program")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, help="default: 5 on a GPU, 15 on the CPU")
     own, sys.argv[1:] = parser.parse_known_args()
     args = peer.parse_arguments()
+    on_cpu = args.device.type == "cpu"
+    if own.rounds is None:
+        own.rounds = 15 if on_cpu else 5
     if own.rounds < 2:
         peer.fail(f"--rounds is {own.rounds}, but must be at least 2")
-    if args.json:
-        peer.fail("--json is given, but this script only prints")
     workloads = peer.prepare(args)
-    print(", ".join([*peer.describe(args.device).values(), args.dtype]))
-    print(f"{'workload':<28}{'waveattn (us)':>14}{'PyTorch (us)':>14}  speed-up (quartiles)")
+    args.about = peer.describe(args.device)
+    print(", ".join([*args.about.values(), args.dtype]))
+    print(f"{'workload':<28}{'waveattn (us)':>14}{'peer (us)':>14}  speed-up (quartiles)  peer")
+    rows: list[Row] = []
+    for together in [[workload] for workload in workloads] if on_cpu else [workloads]:
+        for row in time_in_turns(together, own, args):
+            print(row.line(), flush=True)
+            rows.append(row)
+        records = [peer.record(row.workload, args.dtype, args.about) | row.result for row in rows]
+        peer.save(records, args.json)
     groups: dict[str, list[float]] = {}
-    for workload in workloads:
-        rounds = time_in_turns(workload, own, args)
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        low, ratio, high = statistics.quantiles([b / a for a, b in rounds], method="inclusive")
-        groups.setdefault(workload.group, []).append(ratio)
-        times = f"{workload.name:<28}{ours:14.1f}{theirs:14.1f}"
-        print(f"{times}  {ratio:.2f} ({low:.2f} to {high:.2f})", flush=True)
+    for row in (row for row in rows if not row.trouble):
+        groups.setdefault(row.workload.group, []).append(statistics.median(row.ratios()))
     for group, ratios in groups.items():
         print(f"{group or 'all'}: geometric mean {statistics.geometric_mean(ratios):.3f}")
+    if untimed := [row.workload.name for row in rows if row.trouble]:
+        peer.fail(f"the means leave out {', '.join(untimed)}", status=3)
 
 
 if __name__ == "__main__":
