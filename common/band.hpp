@@ -10,6 +10,8 @@ struct Range {
   int begin;
   int end;
 
+  WAVEATTN_FN bool is_empty() const { return begin >= end; }
+  WAVEATTN_FN int size() const { return greater(end - begin, 0); }
   WAVEATTN_FN bool contains(int index) const { return begin <= index && index < end; }
   WAVEATTN_FN bool covers(Range other) const { return begin <= other.begin && other.end <= end; }
   WAVEATTN_FN Range within(Range other) const {
@@ -56,24 +58,27 @@ struct Visibility {
     return seen_by_any(last_query, first_query);
   }
 
+  // Where ALiBi puts a query among the keys.
+  WAVEATTN_FN int position_of(int query) const { return query + shift + band.offset; }
+
   // ALiBi's `|position - (key + further)|`, without the band's excess. Keys that differ only in
   // `further` share a conversion.
-  WAVEATTN_FN float distance(int query, int key, int further = 0) const {
-    const float to_key = static_cast<float>(query + shift + band.offset - key);
+  WAVEATTN_FN static float distance(int position, int key, int further) {
+    const float to_key = static_cast<float>(position - key);
     return float_abs(to_key - static_cast<float>(further));
   }
 };
 
 // The tiles of `tile_keys` keys that hold any of `keys`.
 WAVEATTN_FN Range tiles_holding(Range keys, int tile_keys) {
-  if (keys.begin >= keys.end) return {0, 0};
+  if (keys.is_empty()) return {0, 0};
   return {static_cast<int>(static_cast<u32>(keys.begin) / tile_keys),
           divide_up(keys.end, tile_keys)};
 }
 
 // The tiles that hold nothing but `keys`.
 WAVEATTN_FN Range tiles_inside(Range keys, int tile_keys) {
-  if (keys.begin >= keys.end) return {0, 0};
+  if (keys.is_empty()) return {0, 0};
   return {divide_up(keys.begin, tile_keys),
           static_cast<int>(static_cast<u32>(keys.end) / tile_keys)};
 }

@@ -1,38 +1,63 @@
-// Where a `Deal` keeps its jobs and their partial results.
+// Where a `Deal` keeps its jobs and their partial results. Both are in the caller's workspace, from
+// which any bits may come, so all that is read from there is clamped.
 #pragma once
 
 #include "common/merge.hpp"
+#include "common/unit.hpp"
 
 namespace waveattn {
 
-// The rows of a tile of queries, which is counted across the batch if that is packed.
-WAVEATTN_FN SequenceTile find_rows(const Sequences& all, int batch, int query_tile, int group,
-                                   int tile_rows) {
-  if (all.cu_seqlens_q.address) return find_packed_tile(all, query_tile, group, tile_rows);
-  return {batch, {0, all.len_q}, query_tile};
+WAVEATTN_FN u64 job_address(const Deal& deal, int number) {
+  return deal.table + byte_offset(1 + number, sizeof(Job));
 }
 
-WAVEATTN_FN u64 job_address(const Deal& deal, int job) {
-  return deal.jobs + byte_offset(job, sizeof(Job));
+WAVEATTN_FN int count_jobs(const Deal& deal) {
+  return clamped(load_prepared(deal.table), 0, deal.most_jobs);
 }
 
-// A whole wave must ask for the same one. It is in the caller's workspace, so any bits may come
-// from it, and is clamped to the units and to the jobs that have room for partial results.
-WAVEATTN_FN Job read_job(const Deal& deal, int job) {
-  const u64 address = job_address(deal, job);
-  const int room = 2 * deal.shares - job;
-  const int split = room > 0 ? clamped(load_uniform(address + 4), 0, job) : 0;
-  return {lesser(load_uniform(address), deal.units - 1), split,
-          clamped(load_uniform(address + 8), split + 1, split + greater(room, 1))};
+WAVEATTN_FN int count_split_units(const Deal& deal) {
+  return clamped(load_prepared(deal.table + sizeof(int)), 0, deal.units);
 }
 
-// A job's partial results: one for each K/V head and row of its unit.
-WAVEATTN_FN int parts_per_job(const AttentionArgs& args) {
-  return args.heads_kv * args.deal.unit_rows;
+// A whole wave must ask for the same one.
+WAVEATTN_FN Job read_job(const Deal& deal, int number) {
+  const auto field = [&](int n, int least, int most) {
+    return clamped(load_prepared(job_address(deal, number) + n * sizeof(int)), least, most);
+  };
+  const int splits = field(2, 1, deal.parts);
+  return {field(0, 0, deal.units - 1), field(1, 0, splits - 1), splits, field(3, 0, deal.parts)};
+}
+
+// The partial result of a row, counted from its unit's first. Those of its splits are neighbours.
+WAVEATTN_FN u32 dealt_part(const AttentionArgs& args, const Job& job, u32 row, int kv_head) {
+  const u32 first = job.first_part + (row * args.heads_kv + kv_head) * job.splits;
+  return lesser<u32>(first, args.deal.parts - job.splits) + job.split;
 }
 
 WAVEATTN_FN SplitWorkspace dealt_workspace(const AttentionArgs& args) {
-  return {args, byte_offset(2 * args.deal.shares, parts_per_job(args)), 1};
+  return {args, static_cast<u64>(args.deal.parts)};
+}
+
+// Shares out the rows of the split units, each cut into `pieces`, among teams of the workers. It
+// calls `merge(row, its first part, splits, piece)`.
+template <class Merge>
+WAVEATTN_FN void for_each_split_row(const AttentionArgs& args, u32 worker, u32 workers, u32 pieces,
+                                    Merge merge) {
+  const u32 count = count_split_units(args.deal), teams = clamped(count, 1u, workers);
+  for (u32 number = worker % teams; number < count; number += teams) {
+    Job job = read_job(args.deal, args.deal.most_jobs + number);
+    job.split = 0;
+    const Unit unit(args, job.unit);
+    const u32 items = unit.rows.size() * args.heads_kv * pieces;
+    const u32 team_size = (workers - 1 - worker % teams) / teams + 1;
+    for (u32 item = worker / teams; item < items; item += team_size) {
+      const u32 kv_head = item / pieces % args.heads_kv, own = item / pieces / args.heads_kv;
+      const u32 row = unit.rows.begin + own;
+      const RowIndex index(unit.sequence, row / unit.group,
+                           kv_head * unit.group + row % unit.group);
+      merge(index, dealt_part(args, job, own, kv_head), job.splits, item % pieces);
+    }
+  }
 }
 
 }  // namespace waveattn

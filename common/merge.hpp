@@ -12,17 +12,15 @@ struct SplitWorkspace {
   u64 denominators;
   u64 outputs;
   u64 row_bytes;
-  u64 splits;
 
   WAVEATTN_FN explicit SplitWorkspace(const AttentionArgs& args)
-      : SplitWorkspace(args, row_count(args), args.grid.splits) {}
+      : SplitWorkspace(args, row_count(args) * args.grid.splits) {}
 
-  WAVEATTN_FN SplitWorkspace(const AttentionArgs& args, u64 rows, u64 splits)
+  WAVEATTN_FN SplitWorkspace(const AttentionArgs& args, u64 parts)
       : denominators(args.grid.workspace),
-        row_bytes(divide_up(args.head_dim_v, kSplitRowMultiple) * kSplitRowMultiple * 4),
-        splits(splits) {
+        row_bytes(divide_up(args.head_dim_v, kSplitRowMultiple) * kSplitRowMultiple * 4) {
     // An even count keeps the output rows aligned to 16 bytes.
-    outputs = denominators + (rows * splits + 1) / 2 * 2 * sizeof(Denominator);
+    outputs = denominators + (parts + 1) / 2 * 2 * sizeof(Denominator);
   }
 
   WAVEATTN_FN static u64 row_count(const AttentionArgs& args) {
@@ -39,14 +37,7 @@ struct SplitWorkspace {
   WAVEATTN_FN u64 denominator_address(u64 part) const {
     return denominators + part * sizeof(Denominator);
   }
-  WAVEATTN_FN u64 denominator_address(u64 row, int split) const {
-    return denominator_address(row * splits + split);
-  }
-
   WAVEATTN_FN u64 output_address(u64 part) const { return outputs + part * row_bytes; }
-  WAVEATTN_FN u64 output_address(u64 row, int split) const {
-    return output_address(row * splits + split);
-  }
 };
 
 // Names one row of an output.
@@ -94,30 +85,6 @@ WAVEATTN_FN void merge_row(const Partial& merged, RowIndex row, DType dtype, int
     store_float(row.in(merged.out, element), output, dtype);
   }
   if (first == 0 && merged.lse.address) store_global(row.in(merged.lse), total.log());
-}
-
-// The row's partial results are numbers `first_part`, `first_part + part_step`, ... of the
-// workspace.
-WAVEATTN_FN void merge_from_workspace(const AttentionArgs& args, const SplitWorkspace& workspace,
-                                      RowIndex row, int parts, u64 first_part, int part_step,
-                                      int first, int step) {
-  const auto number = [&](int part) { return first_part + byte_offset(part, part_step); };
-  const auto denominator_of = [&](int part) {
-    const u64 address = workspace.denominator_address(number(part));
-    return Denominator{load_global<float>(address), load_global<float>(address + 4)};
-  };
-  const auto value_of = [&](int part, int element) {
-    return load_global<float>(workspace.output_address(number(part)) + byte_offset(element, 4));
-  };
-  merge_row({args.out, args.lse}, row, args.dtype, parts, args.head_dim_v, first, step,
-            denominator_of, value_of);
-}
-
-WAVEATTN_FN void merge_splits_row(const AttentionArgs& args, u32 row, int first, int step) {
-  const int splits = args.grid.splits;
-  merge_from_workspace(args, SplitWorkspace(args),
-                       RowIndex(row, args.sequences.len_q, args.heads_q), splits,
-                       byte_offset(row, splits), 1, first, step);
 }
 
 WAVEATTN_FN void merge_partials_row(const MergeArgs& args, u32 row, int first, int step) {

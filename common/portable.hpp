@@ -44,6 +44,8 @@ template <class T>
 WAVEATTN_FN void store_global(u64 address, T value);
 // For an address that the whole wave shares, of memory that the kernel does not write.
 WAVEATTN_FN int load_uniform(u64 address);
+// The same for what the prelude wrote, which may still have been running when this kernel began.
+WAVEATTN_FN int load_prepared(u64 address);
 
 template <class T>
 WAVEATTN_FN constexpr T lesser(T a, T b) {

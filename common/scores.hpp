@@ -29,13 +29,9 @@ WAVEATTN_FN float shared_alibi_bias(const AttentionArgs& args, const Sequence& s
   return args.band.excess * alibi_slope(args, sequence, head);
 }
 
-// Below this `|score / cap|` the exponential form of tanh cancels, and its series' next term is
-// under an ulp.
-constexpr float kSoftCapSeriesLimit = 0.3f;
-
 WAVEATTN_FN float soft_cap_by_series(float score, float inverse_cap) {
   const float x2 = (score * inverse_cap) * (score * inverse_cap);
-  return score * (1 + x2 * (-1.f / 3 + x2 * (2.f / 15 + x2 * (-17.f / 315 + x2 * (62.f / 2835)))));
+  return score * (1 + x2 * (kTanhTerm1 + x2 * (kTanhTerm2 + x2 * kTanhTerm3)));
 }
 
 // `cap * tanh(score / cap)`, to a few ulps of the result however large the cap is.

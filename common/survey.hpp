@@ -1,120 +1,62 @@
-// Looks at the masks over a tile of scores, to tell whether it is skipped, whole or an edge.
+// Lists the key tiles that the masks leave a job, so that it never loads the others. The
+// architecture's intrinsics and barriers are included first.
 #pragma once
 
-#include "common/masks.hpp"
+#include "common/tile_list.hpp"
+#include "common/unit.hpp"
+#include "common/verdict.hpp"
 
 namespace waveattn {
 
-struct Verdict {
-  // If not, the tile is skipped.
-  bool keeps_any;
-  // If not, the tile is whole: every key is kept, and nothing but zero is added.
-  bool changes_any;
+// A workgroup makes one list. A lane judges a cell: one run of rows by `kCellKeys` keys. A wave's
+// cells are a strip of whole tiles, and a round is up to `kStrips` strips and 32 tiles.
+template <int kStrips>
+WAVEATTN_FN void survey(const AttentionArgs& args, u32 number) {
+  constexpr int kRuns = Visit::kMostRuns, kLanes = 32;
+  static_assert(kSurveyStripThreads == kRuns * kLanes);
+  WAVEATTN_SHARED static u32 kept[kStrips][kRuns], masked[kStrips][kRuns];
+  const int split = number % args.grid.splits, kv_head = number / args.grid.splits % args.heads_kv;
+  const Unit unit(args, number / args.grid.splits / args.heads_kv);
+  if (unit.rows.is_empty()) return;
+  const Range tiles = split_of(unit.key_tiles(args), split, args.grid.splits);
+  const TileList list(args.tile_lists, unit.sequence.batch, unit.query_tile, kv_head, split,
+                      tiles.begin);
 
-  WAVEATTN_FN bool is_edge() const { return keeps_any && changes_any; }
-};
+  const int lane = thread_id() % kLanes, wave = thread_id() / kLanes;
+  const int run = wave % kRuns, strip = wave / kRuns;
+  const int run_rows = greater(divide_up(args.prelude.tile_rows, kRuns), Visit::kRunRows);
+  const int first_row = unit.rows.begin + run * run_rows;
+  const Range queries = unit.queries_of({first_row, first_row + run_rows});
+  const Range heads = {kv_head * unit.group, (kv_head + 1) * unit.group};
+  const int tile_keys = args.prelude.tile_keys, tile_cells = tile_keys / kCellKeys;
+  const Range band = unit.keys_of(args, queries).within({0, tiles.end * tile_keys});
+  const int strip_tiles = kLanes / tile_cells, strips = lesser(kStrips, tile_cells);
 
-// Judges a dense mask's entries by their bits, a word of them at a time.
-class EntryJudge {
- public:
-  WAVEATTN_FN explicit EntryJudge(DType dtype)
-      : size_(size_of(dtype)),
-        repeat_(size_ == 1   ? 0x01010101
-                : size_ == 2 ? 0x00010001
-                             : 1),
-        signs_(repeat_ << (8 * size_ - 1)),
-        hiding_(size_ == 1   ? 0
-                : size_ == 2 ? repeat_ * narrow_to_half(-kInfinity, dtype)
-                             : 0xff800000) {}
-
-  WAVEATTN_FN Verdict verdict() const { return {keeps_ != 0, changes_ != 0}; }
-
-  WAVEATTN_FN void read_row(u64 address, i64 stride, int count) {
-    constexpr int kStep = 32;
-    if (stride == size_ && address % 16 == 0 && count * size_ % kStep == 0) {
-      for (int at = 0; at < count * size_; at += kStep) {
-        // The compiler joins these into wide loads.
-        for (int i = 0; i < kStep; i += 4) take(load_global<u32>(address + at + i));
+  int count = 0;
+  for (int round = tiles.begin; round < tiles.end; round += strips * strip_tiles) {
+    const int key = (round + strip * strip_tiles) * tile_keys + lane * kCellKeys;
+    const Range cell = {key, lesser(key + kCellKeys, unit.sequence.keys.count)};
+    Verdict verdict = {false, false};
+    if (strip < strips && !cell.within(band).is_empty()) {
+      verdict = judge_cell(args, unit.sequence, unit.rows.begin / unit.group, queries, heads, cell);
+    }
+    const u32 keeping = lanes_where(verdict.keeps_any), changing = lanes_where(verdict.changes_any);
+    if (lane == 0) kept[strip][run] = keeping, masked[strip][run] = changing;
+    lds_barrier();  // Every verdict must be stored before any is read.
+    if (wave == 0) {
+      Visit tile = {round + lane, 0, 0};
+      const u32 cells = ((1u << tile_cells) - 1) << (lane % strip_tiles * tile_cells);
+      for (int each = 0; each < kRuns && lane < strips * strip_tiles; ++each) {
+        tile.kept |= (kept[lane / strip_tiles][each] & cells ? 1u : 0) << each;
+        tile.masked |= (masked[lane / strip_tiles][each] & cells ? 1u : 0) << each;
       }
-      return;
+      const u32 visited = lanes_where(tile.kept != 0);
+      if (tile.kept) list.set(count + count_bits(visited & ((1u << lane) - 1)), tile);
+      count += count_bits(visited);
     }
-    WAVEATTN_NO_UNROLL
-    for (int left = stride ? count : 1; left > 0; --left, address += stride) {
-      take(repeat_ * (size_ == 1   ? load_global<u8>(address)
-                      : size_ == 2 ? load_global<u16>(address)
-                                   : load_global<u32>(address)));
-    }
+    lds_barrier();  // They must have been read before the next round replaces them.
   }
-
- private:
-  WAVEATTN_FN void take(u32 word) {
-    keeps_ |= word ^ hiding_;
-    // A boolean of zero borrows from its top bit. A float's sign does not matter.
-    changes_ |= size_ == 1 ? (word - repeat_) & ~word & signs_ : word & ~signs_;
-  }
-
-  int size_;
-  // Multiplies an entry into a word of them.
-  u32 repeat_;
-  u32 signs_;
-  u32 hiding_;
-  u32 keeps_ = 0;
-  u32 changes_ = 0;
-};
-
-// Those of `all` that a mask with this stride tells apart.
-WAVEATTN_FN Range distinct(Range all, i64 stride) {
-  return {all.begin, stride ? all.end : all.begin + 1};
-}
-
-// All three ranges have something in them.
-WAVEATTN_FN Verdict judge_dense(const AttentionArgs& args, const Sequence& sequence, Range queries,
-                                Range heads, Range keys) {
-  const Rows& mask = args.mask;
-  queries = distinct(queries, mask.token), heads = distinct(heads, mask.head);
-  EntryJudge judge(args.mask_dtype);
-  for (int head = heads.begin; head < heads.end; ++head) {
-    for (int query = queries.begin; query < queries.end && !judge.verdict().is_edge(); ++query) {
-      const u64 row = row_address(mask, sequence.batch, query, head);
-      judge.read_row(row + byte_offset(keys.begin, mask.element), mask.element,
-                     keys.end - keys.begin);
-    }
-  }
-  return judge.verdict();
-}
-
-WAVEATTN_FN Verdict judge_pattern(const Pattern& pattern, const Sequence& sequence, Range queries,
-                                  Range heads, Range keys) {
-  heads = distinct(heads, pattern.entries.head);
-  queries.begin -= queries.begin % pattern.queries;
-  Verdict verdict = {false, false};
-  for (int head = heads.begin; head < heads.end; ++head) {
-    for (int query = queries.begin; query < queries.end && !verdict.is_edge();
-         query += pattern.queries.value) {
-      int hidden = 0;
-      for_each_entry(pattern, sequence, query, head, keys,
-                     [&](Range run, bool is_kept) { hidden += is_kept ? 0 : run.end - run.begin; });
-      verdict.keeps_any |= hidden < keys.end - keys.begin;
-      verdict.changes_any |= hidden > 0;
-    }
-  }
-  return verdict;
-}
-
-// Each mask is judged alone, so a tile that only several together hide is an edge.
-WAVEATTN_FN Verdict judge_tile(const AttentionArgs& args, const Sequence& sequence, Range queries,
-                               Range heads, Range keys) {
-  if (keys.begin >= keys.end) return {false, false};
-  Verdict all = {true, false};
-  const auto join = [&](Verdict own) {
-    all = {all.keeps_any && own.keeps_any, all.changes_any || own.changes_any};
-  };
-  WAVEATTN_NO_UNROLL
-  for (const Pattern& pattern : args.masks.patterns) {
-    if (pattern.entries.address) join(judge_pattern(pattern, sequence, queries, heads, keys));
-  }
-  if (args.mask.address && all.keeps_any) join(judge_dense(args, sequence, queries, heads, keys));
-  return all;
+  if (thread_id() == 0) list.close(count);
 }
 
 }  // namespace waveattn

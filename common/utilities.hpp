@@ -1,11 +1,33 @@
 // The kernels beside attention that every GPU has. Each takes its count of items and of workgroups,
-// and loops, so any grid covers it. The architecture's intrinsics are included first.
+// and loops, so any grid covers it. The architecture's intrinsics and barriers are included first,
+// and it defines `kSurveyStrips`.
 #pragma once
 
 #include "common/append.hpp"
+#include "common/dealer.hpp"
 #include "common/merge.hpp"
+#include "common/survey.hpp"
 
 namespace waveattn {
+
+// Attention may set itself up while its prelude runs.
+WAVEATTN_FN void begin_prelude(const AttentionArgs& args) {
+  allow_next_kernel();
+  const u64 counter = args.prelude.job_counter;
+  if (counter && workgroup_id() == 0 && thread_id() == 0) store_global(counter, 0);
+}
+
+WAVEATTN_KERNEL(kDealThreads) deal(const WAVEATTN_IN_PLACE AttentionArgs args, u32, u32) {
+  begin_prelude(args);
+  deal_jobs(args);
+}
+
+WAVEATTN_KERNEL(kSurveyStrips* kSurveyStripThreads)
+survey_masks(const WAVEATTN_IN_PLACE AttentionArgs args, u32 lists, u32 workgroups) {
+  begin_prelude(args);
+  for (u32 list = workgroup_id(); list < lists; list += workgroups)
+    survey<kSurveyStrips>(args, list);
+}
 
 WAVEATTN_KERNEL(kUtilityThreads)
 merge_partials(const WAVEATTN_IN_PLACE MergeArgs args, u32 rows, u32 workgroups) {

@@ -57,10 +57,10 @@ WAVEATTN_FN void fill_padding(const Call& call, Shared& shared, int consumer) {
 }
 
 // Every step waits on cold memory and all of a short call waits on them, so each has its own warp.
-WAVEATTN_FN void set_up(const Call& call, Shared& shared, Scheduler& scheduler) {
+WAVEATTN_FN void set_up(const Call& call, Shared& shared) {
   const int warp = warp_index();
   if (warp == 0) {
-    if (lane_index() == 0) scheduler.find_first(call, shared);
+    if (lane_index() == 0) Scheduler{call, shared}.find_first();
   } else if (warp == 1) {
     if (lane_index() == 0) {
       const int loaders = call.uses_tma() ? kTmaWarps * kWarpThreads : kGroupThreads;
@@ -75,7 +75,7 @@ WAVEATTN_FN void set_up(const Call& call, Shared& shared, Scheduler& scheduler) 
     init_ring(shared.value_signals, call);
   } else if (warp == 3) {
     if (kRowGroups == 1 && call.tiling.starts_at_first_key && call.uses_tma()) {
-      prefetch_first_tile(call);
+      prefetch_first_tiles(call);
     }
     if (lane_index() == 0 && call.uses_tma()) {
       prefetch_tensor_map(call.maps.q.whole);
@@ -101,13 +101,12 @@ extern "C" __global__ void WAVEATTN_CLUSTER __launch_bounds__(kBlockThreads, 1)
   extern __shared__ __align__(alignof(Shared)) u8 shared_bytes[];
   Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
   const Call call{maps, args, tiling};
-  Scheduler scheduler;
-  set_up(call, shared, scheduler);
+  set_up(call, shared);
   allow_next_kernel();
 
   if (const int group = group_index(); group == 0) {
     if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
-    produce(call, shared, scheduler);
+    produce(call, shared);
   } else {
     if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
     WAVEATTN_CONSUMER(call, shared, group - 1).run();

@@ -1,15 +1,15 @@
-// The small kernels around attention: merging partial results, and appending to a cache.
+// The small kernels around attention: preludes, merging partial results, and appending to a cache.
 
-#include "cuda/arch/intrinsics.hpp"
+#include "cuda/arch/sync.hpp"
+
+constexpr int kSurveyStrips = waveattn::kHopperSurveyStrips;
 
 #include "common/utilities.hpp"
 
 namespace waveattn {
 
-// The attention kernel is launched as a dependent of this, so the two start almost together.
-extern "C" __global__ void clear_job_counter(u64 counter) {
-  allow_next_kernel();
-  store_global(counter, 0);
+extern "C" __global__ void clear_job_counter(const __grid_constant__ AttentionArgs args, u32, u32) {
+  begin_prelude(args);
 }
 
 // Some columns of some splits' outputs, each weighted by its denominator.
@@ -26,6 +26,37 @@ struct WeightedSum {
     values[1] += weight * output.y;
     values[2] += weight * output.z;
     values[3] += weight * output.w;
+  }
+
+  // Adds `count` parts, `step` apart, with `kBatch` loads under way at once.
+  template <int kBatch>
+  WAVEATTN_FN void add_parts(u64 denominator, u64 output, u64 row_bytes, int count, u32 step) {
+#pragma unroll 1
+    for (; count > 0; count -= kBatch) {
+      const auto exists = [&](int i) { return i == 0 || i < count; };
+      float2 denominators[kBatch];
+      float4 outputs[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (exists(i)) denominators[i] = load_global<float2>(denominator);
+        if (exists(i)) outputs[i] = load_global<float4>(output);
+        denominator += step * sizeof(Denominator);
+        output += step * row_bytes;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch && exists(i); ++i) add(denominators[i], outputs[i]);
+    }
+  }
+
+  // Writes the first `width` columns, and the lse unless its address is 0.
+  WAVEATTN_FN void store(const AttentionArgs& args, u64 out, int width, u64 lse) const {
+    const float normaliser = total.sum == 0 ? 0 : fast_reciprocal(total.sum);
+#pragma unroll
+    for (int i = 0; i < int{kMergedColumns}; ++i) {
+      const u16 value = narrow_to_half(values[i] * normaliser, args.dtype);
+      if (i < width) store_global(out + i * args.out.element, value);
+    }
+    if (lse) store_global(lse, total.log());
   }
 
   // Leaves each of `lanes` neighbours with the sum of them all.
@@ -68,42 +99,45 @@ extern "C" __global__ void merge_splits(const __grid_constant__ AttentionArgs ar
   const RowIndex index(row, args.sequences.len_q, args.heads_q);
   const u64 out = index.in(args.out, column);
   const u64 lse = args.lse.address && column == 0 && width > 0 ? index.in(args.lse) : 0;
-  u64 denominator = workspace.denominator_address(row, first_split);
-  u64 values = workspace.output_address(row, first_split) + column * sizeof(float);
-  const bool has_split = first_split < args.grid.splits;
+  const u64 part = byte_offset(row, args.grid.splits) + first_split;
+  const u64 denominator = workspace.denominator_address(part);
+  const u64 values = workspace.output_address(part) + column * sizeof(float);
+  const int count = pinned(u32{args.grid.splits - 1 - first_split + lanes} / lanes);
   // These also keep the compiler from moving all the above past the wait.
-  if (has_split) prefetch_global(denominator), prefetch_global(values);
+  if (count > 0) prefetch_global(denominator), prefetch_global(values);
   if (width > 0) prefetch_global(out);
   if (lse) prefetch_global(lse);
   wait_for_prior_kernel();
 
   WeightedSum sum;
-  // With many splits to a lane, several loads are under way at once.
-  constexpr int kBatch = 4;
-#pragma unroll 1
-  for (int split = first_split; split < args.grid.splits; split += kBatch * lanes) {
-    const auto exists = [&](int i) { return i == 0 || split + i * lanes < args.grid.splits; };
-    float2 denominators[kBatch];
-    float4 outputs[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (exists(i)) denominators[i] = load_global<float2>(denominator);
-      if (exists(i)) outputs[i] = load_global<float4>(values);
-      denominator += lanes * sizeof(Denominator);
-      values += lanes * workspace.row_bytes;
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch && exists(i); ++i) sum.add(denominators[i], outputs[i]);
-  }
+  sum.add_parts<4>(denominator, values, workspace.row_bytes, count, lanes);
   sum.join_lanes(lanes);
+  sum.store(args, out, width, lse);
+}
 
-  const float normaliser = sum.total.sum == 0 ? 0 : fast_reciprocal(sum.total.sum);
-#pragma unroll
-  for (int i = 0; i < int{kMergedColumns}; ++i) {
-    const u16 value = narrow_to_half(sum.values[i] * normaliser, args.dtype);
-    if (i < width) store_global(out + i * args.out.element, value);
-  }
-  if (lse) store_global(lse, sum.total.log());
+// Also a dependent of the attention kernel, which lets it start only once the deal is made. A warp
+// merges up to 128 columns of a row.
+WAVEATTN_KERNEL(kUtilityThreads)
+merge_dealt(const __grid_constant__ AttentionArgs args, u32, u32 blocks) {
+  constexpr int kWarps = kUtilityThreads / kWarpThreads, kColumns = kWarpThreads * kMergedColumns;
+  const SplitWorkspace workspace = dealt_workspace(args);
+  const auto merge = [&](RowIndex row, u32 part, int splits, int piece) {
+    const int column = piece * kColumns + lane_index() * kMergedColumns;
+    const int width = args.head_dim_v - column;
+    const u64 out = pinned(row.in(args.out, column));
+    const u64 lse = pinned(args.lse.address && column == 0 ? row.in(args.lse) : 0);
+    wait_for_prior_kernel();
+    if (width <= 0) return;
+    WeightedSum sum;
+    sum.add_parts<12>(workspace.denominator_address(part),
+                      workspace.output_address(part) + column * sizeof(float), workspace.row_bytes,
+                      splits, 1);
+    sum.store(args, out, width, lse);
+  };
+  for_each_split_row(args, blockIdx.x * kWarps + warp_index(), blocks * kWarps,
+                     divide_up(args.head_dim_v, kColumns), merge);
+  // The stream waits for this kernel alone.
+  wait_for_prior_kernel();
 }
 
 }  // namespace waveattn

@@ -81,8 +81,10 @@ WAVEATTN_FN void bulk_store(u64 to, const void* from, int bytes) {
                : "memory");
 }
 
-WAVEATTN_FN void cp_async_16(void* to, u64 from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from)
+// Reads the first `bytes` only, and writes zeros for the rest.
+WAVEATTN_FN void cp_async_16(void* to, u64 from, int bytes = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
                : "memory");
 }
 

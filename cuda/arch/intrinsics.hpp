@@ -5,12 +5,16 @@
 
 #define WAVEATTN_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
 #define WAVEATTN_IN_PLACE __grid_constant__
+#define WAVEATTN_SHARED __shared__
 
 namespace waveattn {
 
 constexpr int kWarpThreads = 32;
 constexpr int kGroupThreads = 128;
 constexpr u32 kAllLanes = 0xffffffff;
+
+// Eight 16-bit elements: what a lane moves in one instruction.
+using Octet = uint4;
 
 WAVEATTN_FN u32 workgroup_id() { return blockIdx.x; }
 WAVEATTN_FN u32 thread_id() { return threadIdx.x; }
@@ -62,6 +66,11 @@ WAVEATTN_FN float sum_of_pair(u32 pair, DType dtype) {
 // Half by half, for either type, of numbers that are not negative. A NaN is the greatest.
 WAVEATTN_FN u32 max_of_pairs(u32 a, u32 b) { return __vmaxu2(a, b); }
 
+// Of numbers that are not negative, in one instruction. A NaN is the greatest.
+WAVEATTN_FN float max_of_three(float a, float b, float c) {
+  return __uint_as_float(__vimax3_u32(__float_as_uint(a), __float_as_uint(b), __float_as_uint(c)));
+}
+
 // `__cvta_global_to_generic` would say the same, but nvcc 13.0 never finishes compiling it.
 template <class T>
 WAVEATTN_FN T* global_pointer(u64 address) {
@@ -87,6 +96,9 @@ WAVEATTN_FN void prefetch_global(u64 address) {
 
 WAVEATTN_FN int load_uniform(u64 address) { return __ldg(global_pointer<const int>(address)); }
 
+// A read-only load could be moved ahead of `wait_for_prior_kernel`.
+WAVEATTN_FN int load_prepared(u64 address) { return load_global<int>(address); }
+
 WAVEATTN_FN u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
@@ -94,14 +106,21 @@ WAVEATTN_FN u32 shared_address(const void* pointer) {
 // Lane 0's value. It also tells the compiler that the value may live in a uniform register.
 WAVEATTN_FN int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 WAVEATTN_FN bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
-WAVEATTN_FN int count_lanes(bool condition) { return __popc(__ballot_sync(kAllLanes, condition)); }
+WAVEATTN_FN u32 lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
+WAVEATTN_FN int count_bits(u32 bits) { return __popc(bits); }
+
+template <class T>
+WAVEATTN_FN T from_lane(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
 
 template <class T>
 WAVEATTN_FN T from_lane_xor(T value, int mask) {
   return __shfl_xor_sync(kAllLanes, value, mask);
 }
 
-// Read afresh each time, or what rare paths derive from it would fill registers for a whole loop.
+// These two are read afresh each time, or what rare paths derive from them would fill registers for
+// a whole loop.
 WAVEATTN_FN int lane_index() {
   int lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
@@ -109,9 +128,18 @@ WAVEATTN_FN int lane_index() {
   return lane;
 }
 
+WAVEATTN_FN int warp_in_group() {
+  u32 thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread % kGroupThreads / kWarpThreads;
+}
+
 // Keeps instructions on their side of it. It is an event for profilers and does nothing else, but
 // ptxas moves no arithmetic across it. Only speed rests on that.
 WAVEATTN_FN void scheduling_fence() { asm volatile("pmevent 0;" ::: "memory"); }
+
+// Makes the compiler read memory again, and not keep what it wrote there in registers.
+WAVEATTN_FN void forget_memory() { asm volatile("" ::: "memory"); }
 
 // Ties a value to this point, so that it reaches ptxas on the same side of every fence.
 WAVEATTN_FN float pinned(float value) {

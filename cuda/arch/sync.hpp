@@ -10,6 +10,7 @@ constexpr int kMaxHardwareBarriers = 16;
 
 // The whole block meets, and its earlier writes become visible.
 WAVEATTN_FN void barrier() { __syncthreads(); }
+WAVEATTN_FN void lds_barrier() { barrier(); }
 
 WAVEATTN_FN void syncwarp(u32 mask = kAllLanes) { __syncwarp(mask); }
 

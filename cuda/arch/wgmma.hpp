@@ -12,7 +12,7 @@ constexpr int kStepDepth = 16;
 constexpr int kPanelColumns = 64;
 constexpr int kChunkColumns = 8;
 constexpr int kPanelChunks = kPanelColumns / kChunkColumns;
-using Chunk = uint4;
+using Chunk = Octet;
 
 // A matrix of 16-bit elements in shared memory, cut into panels whose rows are 128 bytes. Chunk `c`
 // of row `r` lies at position `c ^ r % 8`: the swizzle that TMA writes and wgmma reads.

@@ -3,6 +3,7 @@
 
 #include "cuda/attention/flushed_sums.hpp"
 #include "cuda/attention/result.hpp"
+#include "cuda/attention/scores.hpp"
 
 namespace waveattn {
 
@@ -72,6 +73,21 @@ struct TileReader {
   }
 };
 
+// A stop, and whether the band hides any of its keys, in one register that a warp shares.
+class PackedStop {
+ public:
+  PackedStop() = default;
+  WAVEATTN_FN PackedStop(Stop stop, Range unmasked)
+      : word_(warp_uniform(4 * stop.tile + 2 * !unmasked.covers(keys_of(stop.tile)) +
+                           stop.is_masked)) {}
+
+  WAVEATTN_FN Stop stop() const { return {word_ >> 2, (word_ & 1) != 0}; }
+  WAVEATTN_FN bool at_edge() const { return word_ & 2; }
+
+ private:
+  int word_;
+};
+
 class Consumer {
  public:
   WAVEATTN_FN Consumer(const Call& call, Shared& shared, int index)
@@ -102,8 +118,8 @@ class Consumer {
     for (;;) {
       mask_and_softmax();
       if (!values_.kWaitsEarly) values_.wait(gathers());
-      tile_ += call_.tile_step();
-      const bool flush_is_due = tile_ >= next_flush_, job_ends = tile_ >= end_tile_;
+      step_ += call_.tiling.stride;
+      const bool flush_is_due = step_ >= next_flush_, job_ends = step_ >= end_step_;
       if (job_ends) {
         finished = slot_;
         if (!begin_job()) break;
@@ -137,53 +153,90 @@ class Consumer {
 
  protected:
   WAVEATTN_FN bool forms_scores() const { return !kLatent || index_ == 0; }
-  WAVEATTN_FN bool modifies() const {
-    return kGeneral &&
-           (modifies_scores(call_.args) || call_.args.mask.address || has_patterns(call_.args));
-  }
+  WAVEATTN_FN bool modifies() const { return kGeneral && call_.tiling.modifies_scores; }
   WAVEATTN_FN bool masks_keys() const { return kGeneral && has_key_mask(call_.args); }
   WAVEATTN_FN bool gathers() const { return !call_.uses_tma(); }
+  WAVEATTN_FN ScoreRules rules() const { return {call_, shared_, index_}; }
   WAVEATTN_FN const Work& work() const { return shared_.work[slot_]; }
 
   WAVEATTN_FN bool begin_job() {
     slot_ = jobs_.next();
-    tile_ = warp_uniform(work().tiles.begin);
-    end_tile_ = warp_uniform(work().tiles.end);
-    if (end_tile_ == 0) return false;
+    step_ = warp_uniform(work().route.steps.begin);
+    end_step_ = warp_uniform(work().route.steps.end);
+    if (end_step_ == 0) return false;
     schedule_flush();
-    unmasked_ = {warp_uniform(work().unmasked.begin), warp_uniform(work().unmasked.end)};
+    if constexpr (kGeneral) {
+      rules().begin_job(work());
+      look_ahead(step_);
+      rules().prepare(work(), next_.stop());
+    } else {
+      unmasked_ = {warp_uniform(work().unmasked.begin), warp_uniform(work().unmasked.end)};
+    }
     if (forms_scores()) queries_.wait(gathers());
+    if constexpr (kGeneral) clear_spare_queries();
     if constexpr (kQueriesInRegisters) query_registers_.load(queries_.current());
     return true;
   }
 
+  WAVEATTN_FN void look_ahead(int step) {
+    next_ = {step < end_step_ ? work().route.at(call_, step) : Stop{}, work().unmasked};
+  }
+
+  // TMA fills them with a neighbour's queries. Those could change when the warp rescales, and so
+  // the last bits of its other rows, which an invariant call must not allow.
+  WAVEATTN_FN void clear_spare_queries() {
+    const int row = warp_in_group() * 16 + lane_index() % 16;
+    const bool is_spare = !Row(call_.tiling, work(), index_, row).exists;
+    if (!any_lane(is_spare)) return;
+#pragma unroll 1
+    for (int chunk = lane_index() / 16; is_spare && chunk < kHeadDim / kChunkColumns; chunk += 2) {
+      queries_.current().chunk(row, chunk) = {};
+    }
+    fence_async_proxy();
+    syncwarp();
+  }
+
   WAVEATTN_FN void schedule_flush() {
-    next_flush_ = lesser(tile_ + call_.tiling.flush_span, end_tile_);
+    next_flush_ = lesser(step_ + call_.tiling.flush_span, end_step_);
   }
 
   WAVEATTN_FN void start_scores() {
     if constexpr (kQueriesInRegisters) {
       start_product_transposed<kDtype>(scores_, query_registers_, keys_.current());
+    } else if constexpr (kGeneral) {
+      // Pinned, or the tile's descriptors would be kept through the loop, and spill.
+      const QueryTile& queries = shared_.queries[warp_uniform(pinned(u32(index_)))];
+      start_product_transposed<kDtype>(scores_, queries, keys_.current());
     } else {
       start_product_transposed<kDtype>(scores_, queries_.current(), keys_.current());
     }
   }
 
   WAVEATTN_FN void finish_scores(bool first_of_job) {
+    if constexpr (kGeneral) {
+      present_ = next_;
+      look_ahead(step_ + call_.tiling.stride);
+    }
     if (values_.kWaitsEarly) values_.wait(gathers());
-    if (keys_.kWaitsEarly && tile_ + 1 < end_tile_) keys_.wait_for_next(gathers());
+    if (keys_.kWaitsEarly && step_ + 1 < end_step_) keys_.wait_for_next(gathers());
     finish_product<0>(scores_);
     keys_.release();
-    if (kQueriesInRegisters ? first_of_job : tile_ + 1 == end_tile_) queries_.release();
+    if (kQueriesInRegisters ? first_of_job : step_ + 1 == end_step_) queries_.release();
   }
 
   WAVEATTN_FN void mask_and_softmax() {
-    const Range keys = {tile_ * kTileKeys, (tile_ + 1) * kTileKeys};
-    const bool at_edge = !unmasked_.covers(keys);
-    if (modifies()) modify_scores(scores_, call_, work(), index_, tile_);
-    if (at_edge) hide_outside_band(scores_, call_, work(), index_, tile_);
+    const Stop stop = kGeneral ? present_.stop() : Stop{step_, false};
+    const bool at_edge = kGeneral ? present_.at_edge() : !unmasked_.covers(keys_of(step_));
+    if constexpr (kGeneral) {
+      const bool only_caps = call_.tiling.cap.limit != 0 && !at_edge && !stop.is_masked;
+      const bool is_done = only_caps && softmax_.try_capped(scores_, p_, call_.tiling.cap);
+      if (!is_done && (modifies() || stop.is_masked)) rules().apply(scores_, work(), stop);
+      rules().prepare(work(), next_.stop());
+      if (is_done) return;
+    }
+    if (at_edge) hide_outside_band(scores_, call_, work(), index_, stop.tile);
     softmax_.update(scores_, p_, output_);
-    if (at_edge || masks_keys()) clear_unseen_values(keys);
+    if (at_edge || (stop.is_masked && masks_keys())) clear_unseen_values(keys_of(stop.tile));
   }
 
   // A value that no query sees may be anything, and a weight of 0 would not hide a NaN. The first
@@ -236,10 +289,13 @@ class Consumer {
   TileReader<ValueTile, kValueStages, kConsumers, kClusterSize> values_;
 
   int slot_;
-  int tile_;
+  int step_;
   int next_flush_;
-  int end_tile_;
+  int end_step_;
+  // A plain kernel keeps the first, and a general one the stops of its latest scores and the next.
   Range unmasked_;
+  PackedStop present_;
+  PackedStop next_;
 
   RegisterTile<kHeadDim> query_registers_;
   Scores scores_;

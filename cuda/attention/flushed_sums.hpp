@@ -19,7 +19,7 @@ class FlushedSums {
 #pragma unroll
     for (int i = 0; i < Output::kPerRow; i += 2) {
       // The loads of a whole wide row at once would spill.
-      if (kRowValues > 48 && i % 16 == 14) scheduling_fence();
+      if ((kRowValues > 48 || kGeneral) && i % 16 == 14) scheduling_fence();
       const auto saved = load_global<float4>(own + offset_of(i));
       output.at(0, i) += correction[0] * saved.x;
       output.at(0, i + 1) += correction[0] * saved.y;

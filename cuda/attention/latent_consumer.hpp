@@ -17,14 +17,14 @@ class LatentConsumer : Consumer {
     while (begin_job()) {
       clear_output();
       for (bool last = false; !last;) {
-        last = tile_ + 1 == end_tile_;
+        last = step_ + 1 == end_step_;
         if (forms_scores()) {
           lead(last);
         } else {
           follow();
         }
-        tile_ += call_.tile_step();
-        if (!last && tile_ >= next_flush_) flush();
+        step_ += call_.tiling.stride;
+        if (!last && step_ >= next_flush_) flush();
       }
       end_job(slot_);
     }

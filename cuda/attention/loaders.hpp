@@ -10,8 +10,11 @@ struct KeyPlace {
   int batch_or_page;
   int token;
 
-  // `key` is below the sequence's length.
+  WAVEATTN_FN bool exists() const { return batch_or_page >= 0; }
+
+  // A key past the sequence's end is in batch -1, which lies outside every tensor.
   WAVEATTN_FN static KeyPlace of(const Call& call, const Sequence& sequence, u32 key) {
+    if (key >= static_cast<u32>(sequence.keys.count)) return {-1, 0};
     const Sequences& all = call.args.sequences;
     if (!all.block_table.address) {
       return {all.cu_seqlens_k.address ? 0 : sequence.batch,
@@ -22,6 +25,13 @@ struct KeyPlace {
             static_cast<int>(key % page_size)};
   }
 };
+
+// Decode keeps memory so busy that a miss in the block table takes longer than a tile.
+WAVEATTN_FN void prefetch_page_number(const Call& call, const Sequence& sequence, u32 key) {
+  const Table& table = call.args.sequences.block_table;
+  if (!table.address || key >= static_cast<u32>(sequence.keys.count)) return;
+  prefetch_global(entry_address(table, sequence.batch, key / call.args.page_size));
+}
 
 // The columns of a tensor that one ring holds.
 struct Columns {
@@ -80,19 +90,20 @@ struct TmaLoader {
   }
 
   // Each lane loads one box: the whole tile, or a part of it that lies within one page.
+  WAVEATTN_FN u32 own_key(u32 tile) const {
+    return own_row() < kTileKeys ? tile * kTileKeys + own_row() : kFar;
+  }
+
   template <bool kValues, class Tile, class Ring>
-  WAVEATTN_FN void load_keys(Tile& to, Ring ring, typename Ring::State& state, const Work& work,
-                             int tile) const {
-    const int row = lane_index() * call.tiling.box_keys;
-    const int key = tile * kTileKeys + row;
-    const bool has_keys = row < kTileKeys && key < work.sequence.keys.count;
-    // Only a copy can mark the slot full, so a tile without keys takes one from batch -1, which
-    // lies outside every tensor.
-    const bool loads = has_keys || lane_index() == 0;
-    const KeyPlace place = has_keys ? KeyPlace::of(call, work.sequence, key) : KeyPlace{-1, 0};
-    const BoxOrigin origin = {0, work.kv_head, place.token, place.batch_or_page};
+  WAVEATTN_FN void load_keys(Tile& to, Ring ring, typename Ring::State& state, KeyPlace place,
+                             int kv_head) const {
+    const int row = own_row();
+    // Only a copy can mark the slot full, so a tile without keys takes one too.
+    const bool loads = place.exists() || lane_index() == 0;
+    const BoxOrigin origin = {0, kv_head, place.token, place.batch_or_page};
     const Columns columns = kValues ? Columns::of_values(call) : Columns::of_keys(call);
-    const int bytes = count_lanes(loads) * call.tiling.box_keys * columns.chunks * sizeof(Chunk);
+    const int bytes =
+        count_bits(lanes_where(loads)) * call.tiling.box_keys * columns.chunks * sizeof(Chunk);
     if (lane_index() == 0) ring.producer_wait_for_empty(state, bytes);
     // No lane may write the slot before lane 0 has seen it empty.
     syncwarp();
@@ -107,24 +118,19 @@ struct TmaLoader {
       });
     }
     ring.template producer_signal_full<Transfer::kTma>(state);
-    if (kRowGroups == 1 && !kValues && row < kTileKeys) {
-      prefetch_page_number(work.sequence, key + kTilesAhead * call.tile_step() * kTileKeys);
-    }
   }
 
   // Starts the keys and values of one tile on their way to the L2 cache.
   WAVEATTN_FN void prefetch(const Sequence& sequence, int kv_head, int tile) const {
-    const int row = lane_index() * call.tiling.box_keys;
-    const int key = tile * kTileKeys + row;
-    if (row >= kTileKeys || key >= sequence.keys.count) return;
-    const KeyPlace place = KeyPlace::of(call, sequence, key);
+    const KeyPlace place = KeyPlace::of(call, sequence, own_key(tile));
+    if (!place.exists()) return;
     const BoxOrigin origin = {0, kv_head, place.token, place.batch_or_page};
     prefetch_panels<KeyTile>(Columns::of_keys(call), origin);
     prefetch_panels<ValueTile>(Columns::of_values(call), origin);
   }
 
  private:
-  static constexpr u32 kTilesAhead = 3;
+  WAVEATTN_FN int own_row() const { return lane_index() * call.tiling.box_keys; }
 
   // A cluster's blocks take the panels in turn, and each multicasts its own.
   WAVEATTN_FN static bool is_own(int panel) {
@@ -139,75 +145,100 @@ struct TmaLoader {
       if (is_own(panel)) tma_prefetch(map, at, policy());
     });
   }
-
-  // Decode keeps memory so busy that a miss in the block table takes longer than a tile.
-  WAVEATTN_FN void prefetch_page_number(const Sequence& sequence, u32 key) const {
-    const Table& table = call.args.sequences.block_table;
-    if (!table.address || key >= sequence.keys.count) return;
-    prefetch_global(entry_address(table, sequence.batch, key / call.args.page_size));
-  }
 };
 
-// A whole warp group loads what TMA cannot address: any strides, alignment and page size.
+// A whole warp group loads what TMA cannot address: any strides, alignment and page size. Each warp
+// has a quarter of the rows, and each of its lanes finds one of those.
 struct GatherLoader {
   const Call& call;
 
   template <class Ring>
   WAVEATTN_FN void load_queries(QueryTile& to, Ring ring, typename Ring::State& state,
                                 const Work& work, int row_group) const {
-    const Rows& q = call.args.q;
-    gather(to, ring, state, q.element, call.args.head_dim, [&](int index) {
-      const Row row(call.tiling, work, row_group, index);
-      const int token = work.sequence.queries.first + row.query;
-      return row.exists ? row_address(q, work.sequence.batch, token, row.head) : 0;
-    });
+    const AttentionArgs& args = call.args;
+    const Row row(call.tiling, work, row_group, first_row<kGroupRows>() + lane_index());
+    const int token = work.sequence.queries.first + row.query;
+    const u64 address = row.exists ? row_address(args.q, work.sequence.batch, token, row.head) : 0;
+    gather<kHeadDim>(to, ring, state, address, args.q, args.head_dim, args.grid.wide_q);
+  }
+
+  WAVEATTN_FN u32 own_key(u32 tile) const {
+    const u32 key = tile * kTileKeys + first_row<kTileKeys>() + lane_index();
+    return lane_index() < kTileKeys / kWarps ? key : kFar;
   }
 
   template <bool kValues, class Tile, class Ring>
-  WAVEATTN_FN void load_keys(Tile& to, Ring ring, typename Ring::State& state, const Work& work,
-                             int tile) const {
-    const Rows& rows = kValues ? call.args.v : call.args.k;
-    const int width = kValues ? call.args.head_dim_v : call.args.head_dim;
-    gather(to, ring, state, rows.element, width, [&](int row) -> u64 {
-      const int key = tile * kTileKeys + row;
-      if (key >= work.sequence.keys.count) return 0;
-      const KeyPlace place = KeyPlace::of(call, work.sequence, key);
-      return row_address(rows, place.batch_or_page, place.token, work.kv_head);
-    });
+  WAVEATTN_FN void load_keys(Tile& to, Ring ring, typename Ring::State& state, KeyPlace place,
+                             int kv_head) const {
+    const AttentionArgs& args = call.args;
+    const Rows& rows = kValues ? args.v : args.k;
+    const u64 address =
+        place.exists() ? row_address(rows, place.batch_or_page, place.token, kv_head) : 0;
+    gather<kValues ? kValueColumns : kHeadDim>(to, ring, state, address, rows,
+                                               kValues ? args.head_dim_v : args.head_dim,
+                                               kValues ? args.grid.wide_v : args.grid.wide_k);
   }
 
  private:
-  // Rows whose address is 0, and columns from `width` on, become zeros.
-  template <int kRows, int kColumns, class Ring, class AddressOf>
+  static constexpr int kWarps = kGroupThreads / kWarpThreads;
+
+  template <int kRows>
+  WAVEATTN_FN static int first_row() {
+    return warp_in_group() * (kRows / kWarps);
+  }
+
+  // Eight lanes copy each row. One whose address is 0, and the columns from `width` to `kWidth`,
+  // become zeros.
+  template <int kWidth, int kRows, int kColumns, class Ring>
   WAVEATTN_FN static void gather(SharedTile<kRows, kColumns>& to, Ring ring,
-                                 typename Ring::State& state, i64 stride, int width,
-                                 AddressOf address_of) {
-    ring.producer_wait_for_empty(state);
+                                 typename Ring::State& state, u64 own_address, const Rows& rows,
+                                 int width, bool is_wide) {
+    constexpr int kRowsAtOnce = kWarpThreads / kPanelChunks;
+    static_assert(kRows % (kWarps * kRowsAtOnce) == 0 && kRows <= kGroupThreads);
+    static_assert(!kGeneral || kWidth % kPanelColumns == 0);
+    // Calls `copy(chunk, its row's address, its first column, the elements from there on)`.
+    const auto for_each_chunk = [&]<int kUnroll>(auto copy) {
+      const int first = lane_index() % kPanelChunks;
 #pragma unroll 1
-    for (int row = index_in_group() / kPanelChunks; row < kRows;
-         row += kGroupThreads / kPanelChunks) {
-      const u64 address = address_of(row);
-#pragma unroll 1
-      for (int chunk = index_in_group() % kPanelChunks; chunk < kColumns / kChunkColumns;
-           chunk += kPanelChunks) {
-        const int column = chunk * kChunkColumns;
-        copy_chunk(to.chunk(row, chunk), address + byte_offset(column, stride), stride,
-                   address ? width - column : 0);
+      for (int lane = lane_index() / kPanelChunks; lane < kRows / kWarps; lane += kRowsAtOnce) {
+        const u64 address = from_lane(own_address, lane);
+        Chunk* chunk = &to.chunk(first_row<kRows>() + lane, first);
+#pragma unroll kUnroll
+        for (int panel = 0; panel < kWidth / kPanelColumns; ++panel) {
+          const int column = panel * kPanelColumns + first * kChunkColumns;
+          copy(chunk[panel * kRows * kPanelChunks], address, column, address ? width - column : 0);
+        }
       }
+    };
+    ring.producer_wait_for_empty(state);
+    if (is_wide) {
+      for_each_chunk.template operator()<4>([&](Chunk& chunk, u64 address, int column, int count) {
+        // Even a copy of nothing needs a valid address.
+        cp_async_16(&chunk, count > 0 ? address + column * sizeof(u16) : rows.address,
+                    clamped(count, 0, kChunkColumns) * sizeof(u16));
+      });
+    } else {
+      for_each_chunk.template operator()<1>([&](Chunk& chunk, u64 address, int column, int count) {
+        copy_elements(chunk, address + byte_offset(pinned(u32(column)), rows.element), rows.element,
+                      count);
+      });
     }
     ring.template producer_signal_full<Transfer::kCpAsync>(state);
   }
 
-  WAVEATTN_FN static void copy_chunk(Chunk& to, u64 from, i64 stride, int elements) {
-    if (elements >= kChunkColumns && stride == sizeof(u16) && from % sizeof(Chunk) == 0) {
-      cp_async_16(&to, from);
-      return;
-    }
-    const auto element = [&](int i) -> u32 {
-      return i < elements ? load_global<u16>(from + i * stride) : 0;
+  WAVEATTN_FN static void copy_elements(Chunk& to, u64 from, i64 stride, int count) {
+    const auto next = [&]() -> u32 {
+      const u32 element = count-- > 0 ? load_global<u16>(from) : 0;
+      from = pinned(from + stride);
+      return element;
     };
-    const auto pair = [&](int i) { return element(i) | element(i + 1) << 16; };
-    to = {pair(0), pair(2), pair(4), pair(6)};
+    const auto pair = [&] {
+      const u32 low = next();
+      return low | next() << 16;
+    };
+    // The addresses of all eight at once would spill.
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) reinterpret_cast<uint2*>(&to)[half] = {pair(), pair()};
   }
 };
 

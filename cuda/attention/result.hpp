@@ -1,8 +1,8 @@
 // Writes a finished job's rows: the output itself, or one split's part of it.
 #pragma once
 
-#include "common/merge.hpp"
-#include "cuda/attention/scores.hpp"
+#include "common/deal.hpp"
+#include "common/scores.hpp"
 #include "cuda/attention/softmax.hpp"
 
 namespace waveattn {
@@ -27,11 +27,14 @@ WAVEATTN_FN void store_aligned_row(Output& output, int half, u64 address, int wi
 }
 
 WAVEATTN_FN void store_strided_row(Output& output, int half, u64 address, i64 stride, int width) {
+  // Pinned, or the columns of both rows would be worked out at once, and spill.
+  u64 own = pinned(address + byte_offset(Output::first_column(), stride));
+  const int left = pinned(u32(width - Output::first_column()));
 #pragma unroll
   for (int i = 0; i < kRowValues; ++i) {
-    const int column = Output::first_column() + Output::column_step(i);
-    const u16 value = narrow_to_half(output.at(half, i), kDtype);
-    if (column < width) store_global(address + byte_offset(column, stride), value);
+    const int step = Output::column_step(i);
+    if (step < left) store_global(own, narrow_to_half(output.at(half, i), kDtype));
+    own = pinned(own + (Output::column_step(i + 1) - step) * stride);
   }
 }
 
@@ -60,7 +63,7 @@ WAVEATTN_FN void write_result(Output& output, const Softmax& softmax, const Call
   const AttentionArgs& args = call.args;
   const RowPair rows(call, work, consumer);
   const int batch = work.sequence.batch, first_token = work.sequence.queries.first;
-  const int split = work.split, column = first_column_of(consumer);
+  const int split = work.job.split, column = first_column_of(consumer);
   const auto width = [&](int half) { return rows[half].exists ? args.head_dim_v - column : 0; };
   const auto leads = [&](int half) {
     return rows[half].exists && column + Output::first_column() == 0;
@@ -85,15 +88,23 @@ WAVEATTN_FN void write_result(Output& output, const Softmax& softmax, const Call
   }
   output.for_each([&](float& value, int half, int) { value *= factors[half]; });
 
-  if (args.grid.splits > 1) {
-    const SplitWorkspace workspace(args);
+  if (work.job.splits > 1) {
+    const SplitWorkspace workspace = args.deal.table ? dealt_workspace(args) : SplitWorkspace(args);
+    const auto part_of = [&](const Row& row) -> u64 {
+      if (!args.deal.table) {
+        const u64 number = workspace.row_number(args, batch, first_token + row.query, row.head);
+        return number * args.grid.splits + split;
+      }
+      const int query = row.query - work.first_query + BlockPlace(call).token_offset;
+      const int group = call.tiling.heads_per_kv_head.value;
+      return dealt_part(args, work.job, (query - work.kv_head) * group + row.head, work.kv_head);
+    };
     for_both_rows([&](int half) {
-      const u64 row =
-          workspace.row_number(args, batch, first_token + rows[half].query, rows[half].head);
-      const u64 own = workspace.output_address(row, split) + column * sizeof(float);
-      store_split_row(output, half, own, width(half));
+      const u64 part = part_of(rows[half]);
+      const u64 own = workspace.output_address(part) + column * sizeof(float);
       const float2 denominator = {totals[half].max, totals[half].sum};
-      if (leads(half)) store_global(workspace.denominator_address(row, split), denominator);
+      if (leads(half)) store_global(workspace.denominator_address(part), denominator);
+      store_split_row(output, half, own, width(half));
     });
     return;
   }

@@ -1,6 +1,8 @@
 // Deals the jobs of a call to its persistent blocks, or to its clusters of them.
 #pragma once
 
+#include "common/deal.hpp"
+#include "common/masks.hpp"
 #include "cuda/attention/shared.hpp"
 
 namespace waveattn {
@@ -13,138 +15,197 @@ WAVEATTN_FN Range share_of(Range tiles, int split, const Divisor& splits) {
   return {first, tiles.end - static_cast<int>((tiles.end - 1 - first) % splits)};
 }
 
-// This block's place among the rows of a job. A cluster's blocks have the same tokens if the host
-// left each pack of heads enough for all, and otherwise the same heads.
-struct BlockPlace {
-  int job_heads;
-  int job_tokens;
-  int tokens;
-  int head_offset = 0;
-  int token_offset = 0;
-
-  WAVEATTN_FN explicit BlockPlace(const Call& call)
-      : job_heads(call.tiling.packed_heads), tokens(kRowGroups * call.tiling.group_tokens) {
-    job_tokens = tokens;
-    if (kClusterSize == 1) return;
-    if (static_cast<int>(call.tiling.head_packs.value) * job_heads < call.args.heads_q) {
-      head_offset = cluster_rank() * job_heads;
-      job_heads *= kClusterSize;
-    } else {
-      token_offset = cluster_rank() * job_tokens;
-      job_tokens *= kClusterSize;
-    }
-  }
-};
-
 // What a job's number says. A stream is one pack of heads, of one sequence unless the queries are
-// packed. Streams run in groups whose keys and values fit the L2 cache, and within a group the last
-// queries go first: under a causal mask those are the longest jobs, so the short ones fill the end.
+// packed.
 struct JobPlace {
-  SequenceTile rows;
+  int batch;
+  // Counted across the batch if that is packed.
+  int query_tile;
   int first_head;
   int kv_head;
   int split;
 
-  WAVEATTN_FN JobPlace(const Call& call, u32 index) {
+  // Streams run in groups whose keys and values fit the L2 cache, and within a group the last
+  // queries go first: under a causal mask those are the longest jobs, so the short ones fill the
+  // end.
+  WAVEATTN_FN static JobPlace in_order(const Call& call, u32 index) {
     const Tiling& tiling = call.tiling;
     const u32 first_stream = index / tiling.group_jobs * tiling.group_streams.value;
     const bool in_last_group = first_stream + tiling.group_streams.value > tiling.streams;
     const Divisor group_streams = in_last_group ? tiling.last_group_streams : tiling.group_streams;
     const u32 stream = first_stream + index % tiling.group_jobs % group_streams;
     const u32 rank = index % tiling.group_jobs / group_streams;
-    rows = {static_cast<int>(stream / tiling.head_packs),
-            {0, call.args.sequences.len_q},
-            call.args.grid.query_tiles - 1 - static_cast<int>(rank / tiling.splits)};
-    first_head = stream % tiling.head_packs * BlockPlace(call).job_heads;
-    kv_head = first_head / tiling.heads_per_kv_head;
-    split = rank % tiling.splits;
+    return {call, stream / tiling.head_packs, call.args.grid.query_tiles - 1 - rank / tiling.splits,
+            stream % tiling.head_packs, rank % tiling.splits};
   }
+
+  // The heads of a deal's job go together, since they are neighbours in memory.
+  WAVEATTN_FN static JobPlace dealt(const Call& call, u32 index, u32 unit) {
+    const u32 batch = unit / call.tiling.query_tiles;
+    return {call, batch, unit - batch * call.args.grid.query_tiles, index % call.tiling.head_packs,
+            0};
+  }
+
+ private:
+  WAVEATTN_FN JobPlace(const Call& call, u32 batch, u32 query_tile, u32 head_pack, u32 split)
+      : batch(batch),
+        query_tile(query_tile),
+        first_head(head_pack * BlockPlace(call).job_heads),
+        kv_head(first_head / call.tiling.heads_per_kv_head),
+        split(split) {}
 };
 
-WAVEATTN_FN Work describe_work(const Call& call, u32 index) {
-  const AttentionArgs& args = call.args;
-  const Tiling& tiling = call.tiling;
-  auto [place, first_head, kv_head, split] = JobPlace(call, index);
-  const BlockPlace block(call);
-  if (args.sequences.cu_seqlens_q.address) {
-    place = find_packed_tile(args.sequences, place.tile, 1, block.job_tokens);
-  }
-  const int job_query = place.tile * block.job_tokens, first_query = job_query + block.token_offset;
-  Sequence sequence(args, place.batch, place.queries);
+// The stages that fill in a `Work`. Each reads the last one's results back from shared memory,
+// since the producer has too few registers to keep them.
+struct WorkWriter {
+  const Call& call;
+  Work& work;
 
-  const Visibility visibility(args, sequence, kGeneral);
-  const auto last_before = [&](int end) { return lesser(end, sequence.queries.count) - 1; };
-  const Range seen = visibility.seen_by_any(job_query, last_before(job_query + block.job_tokens));
-  Range tiles = share_of(tiles_holding(seen, kTileKeys), split, tiling.splits);
-  Range unmasked = visibility.seen_by_all(first_query, last_before(first_query + block.tokens));
-  if (tiles.begin >= tiles.end || (kClusterSize > 1 && job_query >= sequence.queries.count)) {
-    // Rows that see nothing still need their zeros, and get them from one wholly hidden tile.
-    tiles = {0, 1};
-    unmasked = {0, 0};
-    sequence.keys.count = 0;
+  // Returns whether the job has rows. A block without rows stays with a job that has some, since
+  // its cluster needs its loads and its releases.
+  WAVEATTN_FN bool find_rows_of(const JobPlace& place) const {
+    const BlockPlace block(call);
+    if (!call.args.deal.table) work.job = {0, place.split, int(call.tiling.splits.value), 0};
+    work.query_tile = place.query_tile;
+    work.kv_head = place.kv_head;
+    work.first_head = place.first_head + block.head_offset;
+    const SequenceTile rows =
+        find_rows(call.args.sequences, place.batch, place.query_tile, 1, block.job_tokens);
+    const int job_query = rows.tile * block.job_tokens;
+    work.first_query = job_query + block.token_offset;
+    const Sequence sequence(call.args, rows.batch, rows.queries);
+    work.sequence = sequence;
+    return job_query < sequence.queries.count;
   }
-  // Gathering fills what lies past the length with zeros, and so does a box past the tensor's end.
-  const bool box_ends_with_tensor =
-      !args.sequences.block_table.address && tiling.box_keys == kTileKeys &&
-      sequence.keys.first + sequence.keys.count == args.sequences.len_k;
-  Range clean = visibility.seen_by_any(0, sequence.queries.count - 1);
-  if (clean.end >= sequence.keys.count) {
-    clean.end = box_ends_with_tensor || !call.uses_tma() ? kFar : sequence.keys.count;
+
+  WAVEATTN_FN void find_keys() const {
+    forget_memory();
+    find_bands();
+    forget_memory();
+    const Job& job = work.job;
+    Range& steps = work.route.steps;
+    if (job.splits > 1) {
+      steps = call.tiling.stride == 1 ? split_of(steps, job.split, job.splits)
+                                      : share_of(steps, job.split, call.tiling.splits);
+    }
+#if WAVEATTN_GENERAL
+    steer(work.route);
+#endif
+    if (steps.is_empty()) {
+      // Rows that see nothing still need their zeros, and get them from one wholly hidden tile.
+      steps = {0, 1};
+      work.unmasked = work.clean = {0, 0};
+      work.sequence.keys.count = 0;
+    }
   }
-  first_head += block.head_offset;
-  return {sequence, first_query, first_head, kv_head, split, tiles, unmasked, clean};
-}
+
+ private:
+  WAVEATTN_FN void find_bands() const {
+    const BlockPlace block(call);
+    const Sequence sequence = work.sequence;
+    const Visibility visibility(call.args, sequence, kGeneral);
+    const int first = work.first_query, job_query = first - block.token_offset;
+    const auto last_before = [&](int end) { return lesser(end, sequence.queries.count) - 1; };
+    const Range seen = visibility.seen_by_any(job_query, last_before(job_query + block.job_tokens));
+    work.route.steps =
+        job_query < sequence.queries.count ? tiles_holding(seen, kTileKeys) : Range{};
+    work.unmasked = visibility.seen_by_all(first, last_before(first + block.tokens));
+    // Gathering fills what lies past the length with zeros, and so does a box past the tensor's
+    // end.
+    const Sequences& all = call.args.sequences;
+    const bool box_ends_with_tensor = !all.block_table.address &&
+                                      call.tiling.box_keys == kTileKeys &&
+                                      sequence.keys.first + sequence.keys.count == all.len_k;
+    Range clean = visibility.seen_by_any(0, sequence.queries.count - 1);
+    if (clean.end >= sequence.keys.count && (box_ends_with_tensor || !call.uses_tma())) {
+      clean.end = kFar;
+    }
+    work.clean = clean;
+  }
+
+#if WAVEATTN_GENERAL
+  // A job follows the survey's list, or else may begin at its own queries. ALiBi's scores peak
+  // there, and on the way up to them every tile would raise the maximum.
+  WAVEATTN_FN void steer(Route& route) const {
+    const AttentionArgs& args = call.args;
+    const Sequence& sequence = work.sequence;
+    const Range tiles = route.steps;
+    route.rotation = 0;
+    route.first_masked_tile =
+        args.mask.address ? 0 : first_patterned_key(args, sequence) / kTileKeys;
+    if (args.tile_lists.address) {
+      // An empty list still has its last entry, which serves as the hidden tile.
+      route.list = {args.tile_lists, sequence.batch, work.query_tile,
+                    work.kv_head,    work.job.split, tiles.begin};
+      route.steps = {0, route.list.count(tiles.size())};
+    } else if (args.alibi_slopes.address && !tiles.is_empty()) {
+      const int own = Visibility(args, sequence, false).position_of(work.first_query) / kTileKeys;
+      const int ahead = clamped(own, tiles.begin, tiles.end - 1) - tiles.begin;
+      route.rotation = call.tiling.stride == 1 ? ahead : ahead - ahead % call.tiling.splits;
+    }
+  }
+#endif
+};
 
 // Thread 0 of a block runs this.
 struct Scheduler {
-  u32 index = blockIdx.x / kClusterSize;
+  const Call& call;
+  Shared& shared;
 
   // A cluster cannot agree on another job before its blocks have met, so it takes even an empty
   // one.
-  WAVEATTN_FN void find_first(const Call& call, Shared& shared) {
-    find(call, shared, shared.work[0], kClusterSize > 1);
+  WAVEATTN_FN void find_first() const {
+    if (call.args.deal.table || (kGeneral && call.args.tile_lists.address)) wait_for_prior_kernel();
+    find(blockIdx.x / kClusterSize, shared.work[0], kClusterSize > 1);
   }
 
   // `state` is that of this thread's own reader, which saves registers. A writer is a lap ahead.
-  WAVEATTN_FN void publish_next(const Call& call, Shared& shared, RingState<kWorkStages> state) {
+  WAVEATTN_FN void publish_next(RingState<kWorkStages> state) const {
     shared.work_ring().wait_empty(state.stage, state.phase + 1);
-    advance(call.tiling, shared);
-    find(call, shared, shared.work[state.stage]);
+    find(next_index(), shared.work[state.stage]);
     shared.work_ring().arrive_full(state.stage);
   }
 
  private:
   // Describes job `index`, or the next one that has rows.
-  WAVEATTN_FN void find(const Call& call, Shared& shared, Work& work, bool takes_any = false) {
-    for (;; advance(call.tiling, shared)) {
+  WAVEATTN_FN void find(u32 index, Work& work, bool takes_any = false) const {
+    for (;; index = next_index()) {
+      shared.job_index = index;
+      const Deal& deal = call.args.deal;
+      const u32 number = index / call.tiling.head_packs;
       // The counter is in the caller's workspace, so any bits may come from it.
-      if (index >= static_cast<u32>(call.tiling.jobs)) {
-        work.tiles = {0, 0};
+      bool exists = index < static_cast<u32>(call.tiling.jobs);
+      if (exists && deal.table) {
+        work.job = read_job(deal, number);
+        exists = number < static_cast<u32>(count_jobs(deal));
+      }
+      if (!exists) {
+        work.route.steps = {0, 0};
         return;
       }
-      work = describe_work(call, index);
-      // The numbering of a packed batch leaves some jobs without rows. A block without rows stays
-      // with a job that has some, since its cluster needs its loads and its releases.
-      const int job_query = work.first_query - BlockPlace(call).token_offset;
-      if (takes_any || job_query < work.sequence.queries.count) return;
+      const WorkWriter writer{call, work};
+      // The numbering of a packed batch leaves some jobs without rows.
+      const bool has_rows =
+          writer.find_rows_of(deal.table ? JobPlace::dealt(call, index, work.job.unit)
+                                         : JobPlace::in_order(call, index));
+      if (has_rows || takes_any) return writer.find_keys();
     }
   }
 
   // Equal jobs go round in turn. Unequal ones go to whichever block asks first, which changes no
   // result, since a job's arithmetic does not depend on its block.
-  WAVEATTN_FN void advance(const Tiling& tiling, Shared& shared) {
+  WAVEATTN_FN u32 next_index() const {
     static_assert(kClusterSize <= 2, "the relay serves a pair");
+    const u64 counter = call.args.prelude.job_counter;
     const u32 clusters = gridDim.x / kClusterSize;
     const auto draw = [&] {
-      // The prior kernel zeroes the counter.
+      // The prelude zeroes the counter.
       wait_for_prior_kernel();
-      return clusters + atomicAdd(global_pointer<u32>(tiling.job_counter), 1u);
+      return clusters + atomicAdd(global_pointer<u32>(counter), 1u);
     };
-    if (tiling.job_counter) {
-      index = kClusterSize == 1 ? draw() : shared.job_relay.share(draw);
-    } else {
-      index += clusters;
-    }
+    forget_memory();
+    if (!counter) return shared.job_index + clusters;
+    return kClusterSize == 1 ? draw() : shared.job_relay.share(draw);
   }
 };
 

@@ -1,8 +1,8 @@
 // What the roles of the attention kernel share: its shape, its arguments and its shared memory.
 #pragma once
 
-#include "common/band.hpp"
 #include "common/divisor.hpp"
+#include "common/tile_list.hpp"
 #include "cuda/arch/copy.hpp"
 #include "cuda/arch/ring.hpp"
 #include "cuda/arch/wgmma.hpp"
@@ -27,9 +27,10 @@ constexpr int kValueStages = WAVEATTN_VALUE_STAGES;
 constexpr bool kQueriesInRegisters = WAVEATTN_QUERIES_IN_REGISTERS;
 // Whether it takes any strides and page size, and can modify scores.
 constexpr bool kGeneral = WAVEATTN_GENERAL;
+// What it copies ahead of each row of a dense mask, for one tile.
+constexpr int kStagedBytes = WAVEATTN_STAGED_BYTES;
 // Whether a chunk of ones follows each row of values, so that the product sums the weights too.
 constexpr bool kOnesColumn = WAVEATTN_ONES_COLUMN;
-static_assert(!(kOnesColumn && kGeneral), "gathering would erase the ones");
 static_assert(!kGeneral || (kClusterSize == 1 && !kLatent), "these load with TMA alone");
 
 // A block's runs of 64 rows, and the columns of the values that each consumer multiplies.
@@ -71,8 +72,64 @@ struct Call {
   const Tiling& tiling;
 
   WAVEATTN_FN bool uses_tma() const { return !kGeneral || tiling.box_keys > 0; }
-  // From one of a job's tiles to the next.
-  WAVEATTN_FN int tile_step() const { return tiling.splits.value; }
+};
+
+// This block's place among the rows of a job. A cluster's blocks have the same tokens if the host
+// left each pack of heads enough for all, and otherwise the same heads.
+struct BlockPlace {
+  int job_heads;
+  int job_tokens;
+  int tokens;
+  int head_offset = 0;
+  int token_offset = 0;
+
+  WAVEATTN_FN explicit BlockPlace(const Call& call)
+      : job_heads(call.tiling.packed_heads), tokens(kRowGroups * call.tiling.group_tokens) {
+    job_tokens = tokens;
+    if (kClusterSize == 1) return;
+    if (static_cast<int>(call.tiling.head_packs.value) * job_heads < call.args.heads_q) {
+      head_offset = cluster_rank() * job_heads;
+      job_heads *= kClusterSize;
+    } else {
+      token_offset = cluster_rank() * job_tokens;
+      job_tokens *= kClusterSize;
+    }
+  }
+};
+
+WAVEATTN_FN Range keys_of(int tile) { return {tile * kTileKeys, (tile + 1) * kTileKeys}; }
+
+// The tile of keys that a job visits at one of its steps.
+struct Stop {
+  int tile;
+  // Whether a mask has anything to say of it.
+  bool is_masked;
+};
+
+// Which tile each of a job's steps visits. In a plain kernel the steps are the tiles.
+struct Route {
+  // The first, and one past the last. Empty only in the job that says that there are no more.
+  // They are the same in all blocks of a cluster, whose rings move in step.
+  Range steps;
+#if WAVEATTN_GENERAL
+  TileList list;
+  // With no list, the first step visits the tile this much later, and the steps wrap around.
+  int rotation;
+  int first_masked_tile;
+
+  WAVEATTN_FN Stop at(const Call& call, int step) const {
+    if (call.args.tile_lists.address) {
+      const Visit visit = list.at(step);
+      return {visit.number, visit.masked != 0};
+    }
+    int tile = step + rotation;
+    const int lap = steps.end - 1 + call.tiling.stride - steps.begin;
+    tile -= tile >= steps.end ? lap : 0;
+    return {tile, tile >= first_masked_tile};
+  }
+#else
+  WAVEATTN_FN Stop at(const Call&, int step) const { return {step, false}; }
+#endif
 };
 
 // One block's part of a job: its rows against its split's tiles of keys. A row group is
@@ -82,16 +139,17 @@ struct Work {
   int first_query;
   int first_head;
   int kv_head;
-  int split;
-  // The first, and one past the last. Empty only in the job that says that there are no more.
-  // They are the same in all blocks of a cluster, whose rings move in step.
-  Range tiles;
+  // In a call that is not dealt, it has only the split and the splits.
+  Job job;
+  // Counted across the batch if that is packed.
+  int query_tile;
+  Route route;
   // The keys that all its rows see.
   Range unmasked;
   // Outside this range of keys, a tile may hold values that no query of the sequence sees.
   Range clean;
 
-  WAVEATTN_FN bool exists() const { return tiles.end > 0; }
+  WAVEATTN_FN bool exists() const { return route.steps.end > 0; }
 };
 
 // One of a consumer's rows.
@@ -106,6 +164,17 @@ struct Row {
     head = work.first_head + row - token * tiling.packed_heads;
     exists = token < tiling.group_tokens && query < work.sequence.queries.count;
   }
+};
+
+// A consumer thread's two rows.
+struct RowPair {
+  Row rows[2];
+
+  WAVEATTN_FN RowPair(const Call& call, const Work& work, int consumer)
+      : rows{{call.tiling, work, row_group_of(consumer), accumulator_row(0)},
+             {call.tiling, work, row_group_of(consumer), accumulator_row(1)}} {}
+
+  WAVEATTN_FN const Row& operator[](int half) const { return rows[half]; }
 };
 
 using QueryTile = SharedTile<kGroupRows, kHeadDim>;
@@ -124,6 +193,20 @@ struct Handoff {
   float4 softmax[kGroupThreads];
 };
 
+// What a general kernel keeps for each row.
+struct alignas(16) RowTerms {
+  u64 mask_address;
+  float alibi_slope;
+  int position;
+};
+
+// The terms also keep the entries of neighbouring rows out of each other's banks.
+struct alignas(16) StagedRow {
+  u8 bytes[kStagedBytes + sizeof(RowTerms)];
+
+  WAVEATTN_FN RowTerms& terms() { return *reinterpret_cast<RowTerms*>(bytes + kStagedBytes); }
+};
+
 struct Shared {
   QueryTile queries[kRowGroups];
   KeyTile keys[kKeyStages];
@@ -131,12 +214,20 @@ struct Shared {
 #if WAVEATTN_LATENT
   Handoff handoff;
 #endif
+#if WAVEATTN_GENERAL
+  StagedRow rows[kConsumers * kGroupRows];
+  WAVEATTN_FN StagedRow* staged_rows() { return rows; }
+#else
+  WAVEATTN_FN StagedRow* staged_rows() { return nullptr; }
+#endif
   Work work[kWorkStages];
   RingSignals<1, 1> query_signals[kRowGroups];
   RingSignals<kKeyStages, kRowGroups, kClusterSize> key_signals;
   RingSignals<kValueStages, kConsumers, kClusterSize> value_signals;
   Mbarrier work_signals[2 * kWorkStages];
   PairRelay job_relay;
+  // The scheduler's own.
+  u32 job_index;
 
   WAVEATTN_FN WorkRing work_ring() { return WorkRing(work_signals); }
 };

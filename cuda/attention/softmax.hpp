@@ -6,13 +6,14 @@
 
 namespace waveattn {
 
-// Sets each weight to `exp2(exponent_of(score, half))`, and shows each rounded pair to `count`.
+// Sets each pair of weights to `exp2(exponents_of(scores, half))`, and shows each rounded pair to
+// `count`.
 //
 // Pairs go through the stages one behind another. The compiler would bunch like instructions
 // together, which is 6% slower beside another warp group's products on an H100. The last stage is
 // written first, which frees its registers in time: otherwise ptxas may add a move to each step.
-template <class ExponentOf, class Count>
-WAVEATTN_FN void exponentiate(Scores& scores, Probabilities& p, ExponentOf exponent_of,
+template <class ExponentsOf, class Count>
+WAVEATTN_FN void exponentiate(Scores& scores, Probabilities& p, ExponentsOf exponents_of,
                               Count count) {
   // A pair is two neighbours in a row, and the rows alternate.
   constexpr int kPairs = Scores::kPerRow;
@@ -30,8 +31,9 @@ WAVEATTN_FN void exponentiate(Scores& scores, Probabilities& p, ExponentOf expon
     }
     if (const int pair = step; exists(pair)) {
       const int half = pair % 2, i = pair / 2 * 2;
-      pending[pair] = {pinned(exponent_of(scores.at(half, i), half)),
-                       pinned(exponent_of(scores.at(half, i + 1), half))};
+      const float2 exponents =
+          exponents_of(float2{scores.at(half, i), scores.at(half, i + 1)}, half);
+      pending[pair] = {pinned(exponents.x), pinned(exponents.y)};
     }
     if (exists(step - 1)) scheduling_fence();
   }
@@ -58,16 +60,35 @@ class Softmax {
 
   // Fills `p`, and brings `output` into their units.
   WAVEATTN_FN void update(Scores& scores, Probabilities& p, Output& output) {
-    if (is_steady_ && try_steady(scores, p)) return;
+    const auto scaled = [&](float2 pair, float bias) {
+      return float2{fmaf(pair.x, scale_log2_, bias), fmaf(pair.y, scale_log2_, bias)};
+    };
+    if (is_steady_ && try_steady(scores, p, scaled, [] { return true; })) return;
     update_max(scores, output);
     // Subtracting before scaling keeps huge scores exact.
     const float max[2] = {finite_max(0), finite_max(1)};
-    const auto exponent_of = [&](float score, int half) {
-      return fmaf(score - max[half], scale_log2_, kWeightShift);
+    const auto exponents_of = [&](float2 pair, int half) {
+      return float2{fmaf(pair.x - max[half], scale_log2_, kWeightShift),
+                    fmaf(pair.y - max[half], scale_log2_, kWeightShift)};
     };
-    exponentiate(scores, p, exponent_of, [&](u32 pair, int half) {
+    exponentiate(scores, p, exponents_of, [&](u32 pair, int half) {
       if (!kOnesColumn) sum_[half] += sum_of_pair(pair, kDtype);
     });
+  }
+
+  // A steady `update` that caps the dot products on the way, in the time that the exponentials take
+  // anyway. Returns whether that did, and otherwise has changed only `p`.
+  WAVEATTN_FN bool try_capped(Scores& products, Probabilities& p, const CapSeries& cap) {
+    float largest = 0;
+    const auto capped = [&](float2 pair, float bias) {
+      const float2 y = {pair.x * pair.x, pair.y * pair.y};
+      largest = pinned(max_of_three(largest, y.x, y.y));
+      const auto factor = [&](float y) {
+        return cap.c0 + y * (cap.c1 + y * (cap.c2 + y * cap.c3));
+      };
+      return float2{fmaf(pair.x, factor(y.x), bias), fmaf(pair.y, factor(y.y), bias)};
+    };
+    return is_steady_ && try_steady(products, p, capped, [&] { return largest < cap.limit; });
   }
 
   WAVEATTN_FN float4 state() const { return {max_[0], max_[1], sum_[0], sum_[1]}; }
@@ -107,23 +128,22 @@ class Softmax {
   WAVEATTN_FN float finite_max(int half) const { return max_[half] == -kInfinity ? 0 : max_[half]; }
 
   // Returns whether the weights will do, and counts them if so.
-  WAVEATTN_FN bool try_steady(Scores& scores, Probabilities& p) {
+  template <class Biased, class IsValid>
+  WAVEATTN_FN bool try_steady(Scores& scores, Probabilities& p, Biased biased, IsValid is_valid) {
     const float bias[2] = {fmaf(-max_[0], scale_log2_, kWeightShift),
                            fmaf(-max_[1], scale_log2_, kWeightShift)};
-    const auto exponent_of = [&](float score, int half) {
-      return fmaf(score, scale_log2_, bias[half]);
-    };
+    const auto exponents_of = [&](float2 pair, int half) { return biased(pair, bias[half]); };
     if constexpr (kOnesColumn) {
       u32 largest = 0;
-      exponentiate(scores, p, exponent_of,
+      exponentiate(scores, p, exponents_of,
                    [&](u32 pair, int) { largest = max_of_pairs(largest, pair); });
       // A NaN fails too, since it may hide the other row's overflow.
-      return !any_lane(!(sum_of_pair(largest, kDtype) <= kLargestWeight));
+      return !any_lane(!(sum_of_pair(largest, kDtype) <= kLargestWeight) || !is_valid());
     }
     float sum[2] = {-0.f, -0.f};
-    exponentiate(scores, p, exponent_of,
+    exponentiate(scores, p, exponents_of,
                  [&](u32 pair, int half) { sum[half] += sum_of_pair(pair, kDtype); });
-    if (any_lane(float_max(sum[0], sum[1]) > kLargestWeight)) return false;
+    if (any_lane(float_max(sum[0], sum[1]) > kLargestWeight || !is_valid())) return false;
     sum_[0] += sum[0];
     sum_[1] += sum[1];
     return true;

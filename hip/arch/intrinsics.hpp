@@ -153,6 +153,10 @@ WAVEATTN_FN int load_uniform(u64 address) {
 #endif
 }
 
+// A kernel starts only when the one before it has ended.
+WAVEATTN_FN int load_prepared(u64 address) { return load_uniform(address); }
+WAVEATTN_FN void allow_next_kernel() {}
+
 // A range of global memory that the hardware guards: a load outside it gives zeros and touches
 // nothing. Its base and size are scalars, so moving it costs no vector instruction.
 class GuardedRange {

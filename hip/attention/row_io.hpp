@@ -104,14 +104,14 @@ class ResultRow {
 
  private:
   WAVEATTN_FN static SplitWorkspace workspace(const AttentionArgs& args) {
-    return kGeneral && args.deal.jobs ? dealt_workspace(args) : SplitWorkspace(args);
+    return kGeneral && args.deal.table ? dealt_workspace(args) : SplitWorkspace(args);
   }
 
   WAVEATTN_FN static u64 part_of(const AttentionArgs& args, const Work& work, Row row) {
-    if (kGeneral && args.deal.jobs) {
+    if (kGeneral && args.deal.table) {
       const int in_sequence = (row.query - work.place.kv_head) * work.group + row.head;
-      return byte_offset(workgroup_number(args), args.deal.unit_rows) + in_sequence -
-             work.first_row;
+      return dealt_part(args, read_job(args.deal, dealt_job_number(args)),
+                        in_sequence - work.first_row, work.place.kv_head);
     }
     const int token = work.token_of(row);
     return SplitWorkspace::row_number(args, work.sequence.batch, token, row.head) *

@@ -87,10 +87,10 @@ class ScoreRules {
     for (Accumulator& run : scores) run *= scale;
     if (softcap != 0) cap(scores, softcap);
     if (!args.alibi_slopes.address) return;
-    const int key = own_key(first_key);
+    const int key = own_key(first_key), position = band.position_of(row.query);
     WAVEATTN_UNROLL
     for (int i = 0; i < 8 * kRuns; ++i) {
-      scores[i / 8][i % 8] -= row.alibi_slope * band.distance(row.query, key, i / 8 * kMma + i % 8);
+      scores[i / 8][i % 8] -= row.alibi_slope * band.distance(position, key, i / 8 * kMma + i % 8);
     }
   }
 

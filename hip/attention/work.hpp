@@ -6,7 +6,8 @@
 
 #include "common/deal.hpp"
 #include "common/masks.hpp"
-#include "hip/attention/tile_list.hpp"
+#include "common/tile_list.hpp"
+#include "hip/arch/intrinsics.hpp"
 
 namespace waveattn {
 
@@ -24,14 +25,20 @@ WAVEATTN_FN u32 workgroup_number(const AttentionArgs& args) {
 }
 
 // The heads of a job go together, since they are neighbours in memory.
+WAVEATTN_FN int dealt_job_number(const AttentionArgs& args) {
+  return uniform(workgroup_number(args) / args.heads_kv);
+}
+
 WAVEATTN_FN Placement place_dealt(const AttentionArgs& args, int group, int tile_rows) {
   const u32 number = workgroup_number(args);
-  const Job job = read_job(args.deal, uniform(number / args.heads_kv));
-  const u32 unit = greater(job.unit, 0);
+  // A spare workgroup reads the first job, since nothing was written for it.
+  const bool is_spare = dealt_job_number(args) >= count_jobs(args.deal);
+  const Job job = read_job(args.deal, is_spare ? 0 : dealt_job_number(args));
+  const u32 unit = job.unit;
   const int query_tile = uniform(unit % args.grid.query_tiles);
   SequenceTile rows = find_rows(args.sequences, uniform(unit / args.grid.query_tiles), query_tile,
                                 group, tile_rows);
-  if (job.unit < 0) rows.queries.count = 0;
+  if (is_spare) rows.queries.count = 0;
   return {rows, query_tile, uniform(number % args.heads_kv), job.split, job.splits};
 }
 
@@ -85,7 +92,7 @@ struct WaveTiles {
 
 struct Work {
   // What kind of kernel asks. It is a constant, so a plain one has none of the code for masks.
-  enum Role { kPlain, kGeneral, kSurvey };
+  enum Role { kPlain, kGeneral };
 
   const AttentionArgs& args;
   // Query heads per K/V head.
@@ -102,7 +109,7 @@ struct Work {
   int key_limit;
   // A step is a visit to one tile. With no list the steps are the tiles, and the masks apply from
   // `first_masked_tile` on.
-  TileList list;
+  TileList list{};
   Range steps;
   int first_masked_tile = kFar;
 
@@ -111,8 +118,8 @@ struct Work {
   WAVEATTN_FN Work(const AttentionArgs& given, int tile_rows, int tile_keys, Role role)
       : args(role == kGeneral ? reread_argument<AttentionArgs>() : given),
         group(uniform(static_cast<u32>(args.heads_q) / args.heads_kv)),
-        place(role == kGeneral && args.deal.jobs ? place_dealt(args, group, tile_rows)
-                                                 : place_workgroup(args, group, tile_rows)),
+        place(role == kGeneral && args.deal.table ? place_dealt(args, group, tile_rows)
+                                                  : place_workgroup(args, group, tile_rows)),
         sequence(args, place.rows.batch, place.rows.queries),
         visibility(args, sequence, role != kPlain),
         first_row(place.rows.tile * tile_rows),
@@ -129,7 +136,7 @@ struct Work {
     if (!args.tile_lists.address) return;
     list = {args.tile_lists, sequence.batch, place.query_tile,
             place.kv_head,   place.split,    tiles.begin};
-    if (role == kGeneral) steps = {0, list.count(tiles.end - tiles.begin)};
+    steps = {0, list.count(tiles.end - tiles.begin)};
   }
 
   // A step past the last has a tile with no keys.

@@ -49,14 +49,22 @@ shared_constants! {
 
     /// GPU kernels fold a scale from this to its reciprocal into the softmax's exponent.
     LEAST_FOLDED_SCALE: f32 = 1e-18;
+    /// Below this `|score / cap|` the exponential form of tanh cancels, and a series is good to an ulp.
+    SOFT_CAP_SERIES_LIMIT: f32 = 0.4;
+    /// That series is `tanh(x) / x` as a cubic in `x * x`, fitted for the least error up to the limit.
+    TANH_TERM1: f32 = -0.333_318_83;
+    TANH_TERM2: f32 = 0.132_776_23;
+    TANH_TERM3: f32 = -0.047_793_917;
     /// A split's output row in a GPU's workspace is padded to a multiple of this many values.
     SPLIT_ROW_MULTIPLE: i32 = 8;
     /// The workgroup size of the merge and append kernels.
     UTILITY_THREADS: u32 = 128;
-    /// The workgroup size of the Radeon's survey: a wave for each 16 rows of the largest general tile.
-    SURVEY_THREADS: u32 = 256;
-    /// The most units of a [`Deal`], and the threads that deal them.
-    MOST_DEALT_UNITS: u32 = 1024;
+    /// The threads that make a [`Deal`], each with one unit at a time.
+    DEAL_THREADS: u32 = 256;
+    /// The threads of a survey for each strip of keys: a wave for each of eight runs of rows.
+    SURVEY_STRIP_THREADS: u32 = 256;
+    /// The strips that Hopper surveys side by side. A Radeon takes one at a time.
+    HOPPER_SURVEY_STRIPS: u32 = 4;
     /// A list of tiles numbers them below this.
     MOST_LISTED_TILES: u32 = 0xffff;
     /// The columns that one thread of Hopper's merge makes.
@@ -162,40 +170,56 @@ shared_structs! {
         regular_kv: i32,
     }
 
-    /// A division of a ragged batch by its real lengths, which the device makes. A unit is a tile of
-    /// one sequence's rows. Each is one job, or if it has many keys one for each of its splits.
-    struct Deal {
-        /// In the workspace, or 0 if the call is not dealt: a [`Job`] for each `units + shares`. Those
-        /// of split units come first.
-        jobs: u64,
-        /// In the workspace: how many units are split, and then the first job of each, as `i32`.
-        split_units: u64,
-        units: i32,
-        /// No job has more than this part of all the key tiles, so under twice as many are splits.
-        shares: i32,
-        /// But a unit of this many tiles is never split.
-        least_tiles: i32,
+    /// What the kernel that goes before attention knows of the jobs. A unit is a tile of one sequence's
+    /// rows, along which the heads of a K/V head take turns.
+    struct Prelude {
+        /// In the workspace, or 0: an `i32` that the prelude zeroes, and that then deals out the jobs.
+        job_counter: u64,
         tile_rows: i32,
         tile_keys: i32,
-        /// The most rows that a unit has, for each of which a split stores a partial result.
-        unit_rows: i32,
     }
 
-    /// What a workgroup of a [`Deal`] does for its K/V head.
+    /// A division of a ragged batch by its real lengths, which the device makes. Each unit is one job,
+    /// or if it has many keys one for each of its splits.
+    struct Deal {
+        /// In the workspace, or 0 if the call is not dealt. It has room for `1 + most_jobs + units`
+        /// [`Job`]s: the counts of jobs and of split units, the jobs, and each split unit's first job.
+        table: u64,
+        units: i32,
+        most_jobs: i32,
+        /// A split has about this part of all the key tiles.
+        shares: i32,
+        /// But not much fewer than this many.
+        least_tiles: i32,
+        /// The most partial results of one sequence, and of all.
+        sequence_parts: i32,
+        parts: i32,
+    }
+
+    /// What a [`Deal`] has each K/V head do.
     struct Job {
-        /// Negative in a job that is not needed.
         unit: i32,
         split: i32,
         splits: i32,
+        /// The number of its unit's first partial result.
+        first_part: i32,
+    }
+
+    /// The scale, the softcap and `log2(e)` in one: for a dot product `d` whose square `y` is below
+    /// `limit`, all three give `d * (c0 + c1 y + c2 y² + c3 y³)`. A call that cannot use it has zeros.
+    struct CapSeries {
+        c0: f32,
+        c1: f32,
+        c2: f32,
+        c3: f32,
+        limit: f32,
     }
 
     /// How the Hopper kernel cuts a call into jobs, beside what [`Grid`] says.
     struct Tiling {
-        /// A zeroed `i32` that deals out jobs of unequal length, or 0 to deal them in turn.
-        job_counter: u64,
         /// Where blocks keep what a long job has flushed from its accumulators.
         flushed_sums: u64,
-        /// The tiles from one flush to the next, or [`FAR`] if no job is long.
+        /// The steps from one flush to the next, or [`FAR`] if no job is long.
         flush_span: i32,
         jobs: i32,
         /// `head_packs` for each sequence, or in all when the queries are packed.
@@ -204,7 +228,11 @@ shared_structs! {
         group_jobs: Divisor,
         group_streams: Divisor,
         last_group_streams: Divisor,
+        /// Of every unit, or in a [`Deal`] of each in an even batch, which only steers a prefetch.
         splits: Divisor,
+        /// From one of a job's steps to the next: `splits` if those take the tiles in turn, or 1.
+        stride: i32,
+        query_tiles: Divisor,
         head_packs: Divisor,
         heads_per_kv_head: Divisor,
         /// The query heads, all of one K/V head, that share a tile.
@@ -219,6 +247,11 @@ shared_structs! {
         evicts_keys_first: i32,
         /// Nonzero if a job's number should tell its first tile of keys. It only steers a prefetch.
         starts_at_first_key: i32,
+        /// Nonzero if the dense mask's rows can be copied 16 bytes at a time, and a tile of them fits.
+        stages_mask: i32,
+        /// Nonzero if softmax cannot take the bare dot products.
+        modifies_scores: i32,
+        cap: CapSeries,
     }
 
     /// One attention call.
@@ -252,6 +285,7 @@ shared_structs! {
         /// a row for each sequence, tile of queries and K/V head.
         tile_lists: Rows,
         deal: Deal,
+        prelude: Prelude,
     }
 
     /// Attention over some of the keys.

@@ -33,6 +33,8 @@ pub struct Variant {
     pub ones_column: bool,
     pub queries_in_registers: bool,
     pub general: bool,
+    /// What a general kernel copies ahead of each row of a dense mask, or 0 to read it in place.
+    pub staged_bytes: u32,
     /// Whether V is the first columns of K. Both consumers then have the same 64 rows.
     pub latent: bool,
     /// The blocks that take each job together, and multicast its keys and values to each other.
@@ -67,7 +69,9 @@ impl Variant {
             true => GROUP_ROWS * self.tile_keys * 2 + GROUP_THREADS * 16,
             false => self.value_stages * self.tile_keys * value,
         };
-        (self.rows() + self.key_stages * self.tile_keys) * key + values + 1024
+        // Each has 16 more bytes, for what modifies its scores.
+        let staged_rows = u32::from(self.general) * self.rows() * (self.staged_bytes + 16);
+        (self.rows() + self.key_stages * self.tile_keys) * key + values + staged_rows + 1024
     }
 }
 
@@ -76,6 +80,7 @@ pub static TABLE: LazyLock<Vec<Kernel<Variant>>> = LazyLock::new(|| typed(&varia
 
 fn describe(variant: Variant, dtype: DType) -> Kernel<Variant> {
     let (kind, role) = match (variant.general, variant.consumers) {
+        (true, _) if variant.tile_keys > 64 => ("masked", Role::General),
         (true, _) => ("general", Role::General),
         _ if variant.latent => ("latent", Role::Plain),
         (false, 1) => ("decode", Role::Decode),
@@ -112,6 +117,7 @@ fn variants() -> Vec<Variant> {
         ones_column: head_dim <= 128,
         queries_in_registers: head_dim <= 128,
         general: false,
+        staged_bytes: 0,
         latent: false,
         cluster_size: 1,
     };
@@ -123,8 +129,15 @@ fn variants() -> Vec<Variant> {
     };
     let general = |head_dim, stages| Variant {
         general: true,
+        staged_bytes: 256,
         ones_column: false,
         ..prefill(head_dim, 64, stages)
+    };
+    // The shapes of prefill, with as many stages as the mask leaves room for.
+    let masked = |head_dim, tile_keys, stages, staged_bytes| Variant {
+        general: true,
+        staged_bytes,
+        ..prefill(head_dim, tile_keys, stages)
     };
     // Small heads leave registers for a third consumer, which hides more of softmax.
     let tall = |head_dim, tile_keys| Variant {
@@ -177,13 +190,17 @@ fn variants() -> Vec<Variant> {
         decode(128, 64, 2),
         summed(decode(160, 64, 2)),
         decode(256, 32, 3),
+        masked(64, 128, 3, 512),
+        masked(128, 128, 2, 256),
+        masked(256, 80, 2, 0),
         general(64, 6),
-        general(128, 6),
+        general(128, 4),
         general(256, 2),
         Variant {
             head_dim_v: MOST_VALUE_COLUMNS,
             consumers: 1,
             tile_keys: 32,
+            staged_bytes: 128,
             ..general(576, 2)
         },
     ]

@@ -25,6 +25,7 @@ pub(crate) struct Problem {
     pub layouts: Inputs<Layout>,
     /// All that a kernel needs but for addresses, the outputs' strides and the grid.
     pub args: AttentionArgs,
+    /// Of every sequence alike, which an invariant call must not have.
     pub splits: Option<u32>,
     pub schedule: Option<Schedule>,
     pub batch_invariant: bool,
@@ -52,16 +53,21 @@ impl Problem {
         if options.splits == Some(0) {
             return Err(Error::value("splits", 0, "must be at least 1"));
         }
-        let splits = (options.batch_invariant || args.band.excess > MOST_SPLIT_EXCESS)
-            .then_some(1)
-            .or(options.splits);
-        Ok(Problem {
+        let mut problem = Problem {
             layouts,
             args,
-            splits,
+            splits: options.splits,
             schedule: options.schedule,
             batch_invariant: options.batch_invariant,
-        })
+        };
+        if problem.batch_invariant || !problem.may_split() {
+            problem.splits = Some(1);
+        }
+        Ok(problem)
+    }
+
+    pub fn may_split(&self) -> bool {
+        self.args.band.excess <= MOST_SPLIT_EXCESS
     }
 
     pub fn dtype(&self) -> DType {

@@ -85,15 +85,17 @@ fn bits_do_not_depend_on_the_batch(device: &Device) -> Result<()> {
     let rng = &mut Rng::with_seed(2);
     let slopes = [0.01_f32, 0.1, 0.003, 0.3];
     let causal = Options::new().causal(true).batch_invariant(true);
-    for (queries, options) in [
-        (1, causal.clone()),
-        (45, causal.clone()),
-        (3, causal.query_offset(900)),
+    // A GPU splits the last one's keys.
+    for (queries, keys, options) in [
+        (1, 700, causal.clone()),
+        (45, 700, causal.clone()),
+        (3, 700, causal.clone().query_offset(900)),
+        (2, 1400, causal),
     ] {
         let (q, k, v) = (
             random([1, queries, 4, 64], rng),
-            random([1, 700, 2, 64], rng),
-            random([1, 700, 2, 64], rng),
+            random([1, keys, 2, 64], rng),
+            random([1, keys, 2, 64], rng),
         );
         let alone = device
             .attention::<bf16>(&Inputs::new(&q, &k, &v).alibi_slopes(&slopes[..]), &options)?;
@@ -111,7 +113,7 @@ fn bits_do_not_depend_on_the_batch(device: &Device) -> Result<()> {
             }
             pool.slice_move(s![.., .., .., 1..])
         });
-        let (offsets, lengths) = ([0, 30, 30 + queries as i32], [1399, 700]);
+        let (offsets, lengths) = ([0, 30, 30 + queries as i32], [1399, keys as i32]);
         let batch = Inputs::new(&packed, &paged_k, &paged_v)
             .block_table(&table)
             .kv_lens(&lengths[..]);

@@ -1,7 +1,12 @@
 //! How one kernel covers a problem: its jobs, their order and its workspace. Pure functions.
 
-use crate::backend::gpu::{Blocks, Jobs, Sizes, Tile};
-use crate::kernels::args::{Divisor, FAR, Tiling};
+use std::f64::consts::LOG2_E;
+
+use crate::backend::gpu::select::modifies_scores;
+use crate::backend::gpu::{Blocks, Jobs, Prelude, Sizes, Tile};
+use crate::kernels::args::{
+    CapSeries, Divisor, FAR, SOFT_CAP_SERIES_LIMIT, TANH_TERM1, TANH_TERM2, TANH_TERM3, Tiling,
+};
 use crate::kernels::hopper::{GROUP_ROWS, Variant};
 use crate::kernels::table::Kernel;
 use crate::problem::Problem;
@@ -17,23 +22,23 @@ const JOB_OVERHEAD: f64 = 1.0;
 const MERGE_OVERHEAD: f64 = 3.0;
 const MERGED_BYTES_PER_UNIT: f64 = 1e6;
 
-/// Ragged decode aims for about this many jobs a block, so that one long sequence does not hold up
-/// the rest, but for no job shorter than this many tiles of the cache's capacity.
-const RAGGED_JOBS_PER_BLOCK: u64 = 3;
-const RAGGED_LEAST_TILES: u64 = 16;
-/// Nor does it spend more than this share of its time on partial results.
-const RAGGED_MERGE_SHARE: f64 = 0.25;
+/// A deal pays for its two launches where a job could otherwise take this long. It makes no more than
+/// about so many jobs for each block.
+const LEAST_DEALT_TIME: f64 = 16.0;
+const MOST_SHARES_PER_BLOCK: u64 = 4;
+const MOST_DECODE_QUERIES: u64 = 16;
 
 /// A call is small if it has one round of jobs, none with more tiles than this.
 const SMALL_TILES: u64 = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Geometry {
-    /// Without its addresses. `box_keys` is 0 if the pages are too small for TMA.
-    pub tiling: Tiling,
+    /// Without what depends on the workspace. `box_keys` is 0 if the pages are too small for TMA.
+    tiling: Tiling,
     pub blocks: Blocks,
     /// Where in the workspace long jobs flush their sums, if there are any.
     pub flush_offset: Option<usize>,
+    pub flush_steps: u32,
     /// A rough time, in the cost model's unit.
     pub estimate: f64,
     /// Whether its time is mostly latency.
@@ -54,10 +59,12 @@ impl Geometry {
         let [row_groups, cluster_size] =
             [variant.row_groups(), variant.cluster_size].map(u64::from);
         // A row's bits depend on the other rows of its warp, so invariant tiles ignore the lengths.
-        let (queries, most_tokens) = match problem.batch_invariant {
-            true => (1, GROUP_ROWS.into()),
-            false => (sizes.queries, args.sequences.len_q.max(1) as u64),
+        let queries = if problem.batch_invariant {
+            1
+        } else {
+            sizes.queries
         };
+        let most_tokens = args.sequences.len_q.max(1) as u64;
         let packed_heads = packed_heads(sizes.heads_per_kv_head, queries, row_groups);
         let group_tokens = most_tokens.min(u64::from(GROUP_ROWS) / packed_heads);
         // A cluster's blocks have the same tokens where they can, and so see the same keys.
@@ -105,51 +112,65 @@ impl Geometry {
             rows: tile_tokens,
             keys: variant.tile_keys,
         };
-        let mut jobs = Jobs::new(problem, device, &tile, |_| {
-            match is_ragged && tiles_each == 1 {
-                true => load.best_splits().max(load.ragged_splits()),
-                false => load.best_splits(),
+        let mut jobs = Jobs::new(problem, device, &tile, |_| load.best_splits())?;
+        let (streams, even_splits, needs_workspace) =
+            (jobs.streams, jobs.splits, jobs.needs_workspace);
+        // Packed keys may all be one sequence's, which matters only in decode.
+        let most_tiles = match sizes.queries {
+            ..=MOST_DECODE_QUERIES => {
+                sizes.window.min(args.sequences.len_k as u64) / u64::from(tile.keys)
             }
-        })?;
-        let Jobs {
-            query_tiles,
-            streams,
-            splits,
-            count,
-            ..
-        } = jobs;
+            _ => load.tiles,
+        };
+        let shares = match (most_tiles / even_splits) as f64 * load.tile_time >= LEAST_DEALT_TIME {
+            true => {
+                (load.jobs * even_splits).min(MOST_SHARES_PER_BLOCK * load.clusters) / head_packs
+            }
+            false => 1,
+        };
+        Prelude::add_to(&mut jobs, problem, &tile, shares);
+        let is_uneven = load.is_uneven || jobs.prelude.is_some();
 
         let streams_per_kv_head = sizes.heads_per_kv_head / job_heads;
         // The few latent jobs that share their keys run side by side, and keep in step.
         let reads_keys_once = tiles_each == 1 && (streams_per_kv_head == 1 || variant.latent);
-        let group_limit = match (tiles_each, load.is_uneven) {
+        let group_limit = match (tiles_each, is_uneven) {
             // Nothing is read twice, and neighbouring heads are neighbours in memory.
             (1, _) => streams,
             (_, false) => streams_per_kv_head,
             (_, true) => streams_per_kv_head * heads_in_cache(&sizes, device),
         };
         jobs.limit_groups(group_limit);
-        let group_streams = jobs.group_streams;
+        let (count, group_streams) = (jobs.count, jobs.group_streams);
         // Even jobs take as many rounds on fewer blocks, and a full last round keeps memory busy.
-        let clusters = match load.is_uneven {
+        let clusters = match is_uneven {
             true => count.min(load.clusters),
             false => count.div_ceil(count.div_ceil(load.clusters).max(1)),
         };
         let blocks = clusters * cluster_size;
-        let is_dealt = load.is_uneven && count > load.clusters;
-        jobs.counter_offset = is_dealt.then(|| jobs.reserve(size_of::<i32>()));
-        let flush_tiles = flush_tiles(problem, kernel, sizes.window + tile_tokens, splits);
+        if is_uneven && count > load.clusters {
+            jobs.counter_offset = Some(jobs.reserve(size_of::<i32>()));
+            jobs.prelude.get_or_insert(Prelude::Counter);
+        }
+        let run_keys = run_keys(kernel.dtype);
+        let flush_steps = run_keys.div_ceil(tile.keys);
+        let most_keys =
+            (args.sequences.len_k as u64).min(sizes.window + tile_tokens + u64::from(tile.keys));
+        let flushes =
+            most_keys.div_ceil(tile.keys.into()).div_ceil(jobs.splits) > flush_steps.into();
+        // A tile or two more do no harm.
+        jobs.needs_workspace |= needs_workspace || most_keys > u64::from(run_keys + 2 * tile.keys);
+        let starts_at_first_key = !problem.has_packed_queries()
+            && !skips_first_keys
+            && !matches!(jobs.prelude, Some(Prelude::Survey(_)));
         let geometry = Geometry {
             tiling: Tiling {
-                job_counter: 0,
-                flushed_sums: 0,
-                flush_span: flush_tiles.map_or(FAR, |tiles| tiles as i32 * splits as i32),
-                jobs: count as i32,
+                flush_span: FAR,
                 streams: streams as i32,
-                group_jobs: Divisor::new(group_streams.saturating_mul(query_tiles * splits)),
                 group_streams: Divisor::new(group_streams),
                 last_group_streams: Divisor::new(streams.saturating_sub(1) % group_streams + 1),
-                splits: Divisor::new(splits),
+                splits: Divisor::new(even_splits),
+                query_tiles: Divisor::new(jobs.query_tiles),
                 head_packs: Divisor::new(head_packs),
                 heads_per_kv_head: Divisor::new(sizes.heads_per_kv_head),
                 packed_heads: packed_heads as i32,
@@ -157,20 +178,46 @@ impl Geometry {
                 group_tokens: group_tokens as i32,
                 box_keys: box_keys(problem, variant.tile_keys).unwrap_or(0) as i32,
                 evicts_keys_first: (reads_keys_once && is_brief(problem, &sizes, device)).into(),
-                starts_at_first_key: (!problem.has_packed_queries() && !skips_first_keys).into(),
+                starts_at_first_key: starts_at_first_key.into(),
+                cap: cap_series(problem),
+                modifies_scores: modifies_scores(problem).into(),
+                stages_mask: (layouts.mask.is_some()
+                    && tile.keys * args.mask_dtype.size() as u32 <= variant.staged_bytes)
+                    .into(),
+                ..Tiling::default()
             },
             blocks: Blocks {
                 count: blocks as u32,
                 threads: kernel.threads,
                 shared_bytes: kernel.shared_bytes,
-                is_dependent: is_dealt,
+                is_dependent: false,
             },
-            flush_offset: flush_tiles
-                .map(|_| jobs.reserve(blocks as usize * variant.flush_bytes() as usize)),
-            estimate: load.time(splits),
+            flush_steps,
+            flush_offset: flushes
+                .then(|| jobs.reserve(blocks as usize * variant.flush_bytes() as usize)),
+            estimate: load.time(even_splits),
             is_small: load.is_small(),
         };
         Ok((jobs, geometry))
+    }
+
+    /// For the planned jobs, or their bare form.
+    pub fn tiling(&self, jobs: &Jobs) -> Tiling {
+        let group_jobs = jobs
+            .group_streams
+            .saturating_mul(jobs.query_tiles * jobs.splits);
+        let (splits, stride) = match jobs.prelude {
+            Some(Prelude::Deal(_)) => (self.tiling.splits, 1),
+            Some(Prelude::Survey(_)) => (Divisor::new(jobs.splits), 1),
+            Some(Prelude::Counter) | None => (Divisor::new(jobs.splits), jobs.splits as i32),
+        };
+        Tiling {
+            jobs: jobs.count as i32,
+            group_jobs: Divisor::new(group_jobs),
+            splits,
+            stride,
+            ..self.tiling
+        }
     }
 }
 
@@ -189,10 +236,6 @@ fn packed_heads(sharing: u64, queries: u64, row_groups: u64) -> u64 {
 pub fn box_keys(problem: &Problem, tile_keys: u32) -> Option<u32> {
     let sequences = &problem.args.sequences;
     let page_size = sequences.page_size as u32;
-    // TMA would fill a warp's spare rows with a neighbour's queries, where gathering puts zeros.
-    if problem.batch_invariant {
-        return None;
-    }
     if page_size == 0 {
         return Some((sequences.len_k as u32).clamp(1, tile_keys));
     }
@@ -202,18 +245,42 @@ pub fn box_keys(problem: &Problem, tile_keys: u32) -> Option<u32> {
         .find(|&keys| tile_keys.is_multiple_of(keys) && page_size.is_multiple_of(keys))
 }
 
-/// The tiles from one flush to the next, if a job whose rows see up to `span` keys can have more.
-fn flush_tiles(problem: &Problem, kernel: &Kernel<Variant>, span: u64, splits: u64) -> Option<u32> {
-    // Tensor cores lose up to 2⁻²⁶ of a sum on each key. On this many, that is half the bias bound.
-    let keys: u32 = match kernel.dtype {
+/// For a call with a softcap and no ALiBi, whose terms `f32` can hold.
+fn cap_series(problem: &Problem) -> CapSeries {
+    let (scale, cap) = (
+        f64::from(problem.args.scale),
+        f64::from(problem.args.softcap),
+    );
+    let ratio = (scale / cap).powi(2);
+    let term = |n, of_tanh| (scale * LOG2_E * f64::from(of_tanh) * ratio.powi(n)) as f32;
+    let [c0, c1, c2, c3] = [
+        term(0, 1.0),
+        term(1, TANH_TERM1),
+        term(2, TANH_TERM2),
+        term(3, TANH_TERM3),
+    ];
+    let limit = (f64::from(SOFT_CAP_SERIES_LIMIT).powi(2) / ratio) as f32;
+    let fits = [c0, c1, c2, c3, limit].iter().all(|term| term.is_normal());
+    match fits && problem.layouts.alibi_slopes.is_none() {
+        true => CapSeries {
+            c0,
+            c1,
+            c2,
+            c3,
+            limit,
+        },
+        false => CapSeries::default(),
+    }
+}
+
+/// The keys from one flush to the next. Tensor cores lose up to 2⁻²⁶ of a sum on each key, and on this
+/// many that is half the bias bound.
+fn run_keys(dtype: DType) -> u32 {
+    match dtype {
         DType::F16 => 4096,
         DType::Bf16 => 32768,
         DType::F32 | DType::I32 | DType::Bool => unreachable!("no kernel has this type"),
-    };
-    let tiles_of = |keys: u64| keys.div_ceil(kernel.tile_keys.into());
-    let most_tiles = tiles_of(problem.args.sequences.len_k as u64).min(tiles_of(span) + 1);
-    let tiles = keys.div_ceil(kernel.tile_keys);
-    (most_tiles.div_ceil(splits) > tiles.into()).then_some(tiles)
+    }
 }
 
 /// Hopper's L2 cache is two halves that each keep a copy of what all blocks read.
@@ -269,18 +336,5 @@ impl Load {
         (1..=most)
             .min_by(|&a, &b| self.time(a).total_cmp(&self.time(b)))
             .unwrap_or(1)
-    }
-
-    fn ragged_splits(&self) -> u64 {
-        let jobs = self.jobs.max(1);
-        let affordable =
-            RAGGED_MERGE_SHARE * self.time(1) * MERGED_BYTES_PER_UNIT / self.split_bytes as f64;
-        let most = ((RAGGED_JOBS_PER_BLOCK + 1) * self.clusters / jobs)
-            .min(self.tiles / RAGGED_LEAST_TILES)
-            .min(affordable as u64);
-        let least = ((RAGGED_JOBS_PER_BLOCK - 1) * self.clusters / jobs + 1).min(most);
-        // The lengths may well be equal, and then a last round with few jobs leaves memory idle.
-        let idle = |&splits: &u64| (jobs * splits).next_multiple_of(self.clusters) - jobs * splits;
-        (least..=most).min_by_key(idle).unwrap_or(1)
     }
 }

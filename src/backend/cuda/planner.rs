@@ -2,11 +2,11 @@
 
 use super::driver::Hopper;
 use super::geometry::{Geometry, box_keys};
-use super::tensor_map::{PanelMaps, Source, out_is_wide};
+use super::tensor_map::{PanelMaps, Source, is_wide, out_is_wide};
 use crate::backend::Handle;
 use crate::backend::gpu::{Architecture, Blocks, Entry, Function, Jobs, parameter};
 use crate::kernels::args::{
-    AttentionArgs, MERGED_COLUMNS, MOST_MERGE_LANES, Rows, UTILITY_THREADS,
+    AttentionArgs, HOPPER_SURVEY_STRIPS, MERGED_COLUMNS, MOST_MERGE_LANES, Rows, UTILITY_THREADS,
 };
 use crate::kernels::hopper::{MOST_VALUE_COLUMNS, TABLE, Variant};
 use crate::kernels::table::Kernel;
@@ -22,6 +22,8 @@ impl Architecture for Hopper {
     /// attention leaves idle, and queue there: 1 µs on an H100. So a multiprocessor's fair share
     /// of the blocks claims this much in all, which is nearly half of what it has.
     const MERGE_SHARED_BYTES: u32 = 100 << 10;
+    const SURVEY_STRIPS: u32 = HOPPER_SURVEY_STRIPS;
+    const DEAL_MERGERS: u32 = 4;
 
     fn table(_: &str) -> &'static [Kernel<Variant>] {
         &TABLE
@@ -83,10 +85,6 @@ impl Architecture for Hopper {
         Geometry::new(problem, kernel, device)
     }
 
-    fn helpers(jobs: &Jobs, _: &Geometry) -> &'static [&'static str] {
-        jobs.counter_offset.map_or(&[], |_| &["clear_job_counter"])
-    }
-
     fn note_alignment(args: &mut AttentionArgs) -> bool {
         out_is_wide(args) && bound_sources(args).iter().all(Source::suits_tma)
     }
@@ -96,17 +94,21 @@ impl Architecture for Hopper {
     }
 
     unsafe fn launch(
-        helpers: &[Function<Self>],
         function: &Function<Self>,
         stream: Handle,
         args: &AttentionArgs,
         jobs: &Jobs,
         geometry: &Geometry,
     ) -> Result<()> {
-        let (hopper, mut args, mut tiling) = (&function.context().driver, *args, geometry.tiling);
-        args.grid.wide_out = out_is_wide(&args).into();
-        let mut maps = [PanelMaps::default(); 3];
+        let (hopper, mut args, mut tiling) =
+            (&function.context().driver, *args, geometry.tiling(jobs));
         let [q, k, v] = bound_sources(&args);
+        args.grid.wide_q = q.suits_tma().into();
+        args.grid.wide_k = k.suits_tma().into();
+        args.grid.wide_v = v.suits_tma().into();
+        args.grid.wide_out = out_is_wide(&args).into();
+        tiling.stages_mask &= i32::from(is_wide(&args.mask, args.mask_dtype, 0));
+        let mut maps = [PanelMaps::default(); 3];
         if tiling.box_keys > 0 && [q, k, v].iter().all(Source::suits_tma) {
             maps = [
                 q.encode(
@@ -120,17 +122,17 @@ impl Architecture for Hopper {
         } else {
             tiling.box_keys = 0;
         }
-        let in_workspace = |offset: usize| args.grid.workspace + offset as u64;
-        tiling.job_counter = jobs.counter_offset.map_or(0, in_workspace);
-        tiling.flushed_sums = geometry.flush_offset.map_or(0, in_workspace);
-        if let [clear] = helpers {
-            let counter = &mut [parameter(&tiling.job_counter)];
-            // SAFETY: the counter lies in the workspace.
-            unsafe { clear.launch(stream, Blocks::at_most(1, 1), counter) }?;
+        if let Some(offset) = geometry.flush_offset.filter(|_| args.grid.workspace != 0) {
+            tiling.flushed_sums = args.grid.workspace + offset as u64;
+            tiling.flush_span = geometry.flush_steps as i32 * tiling.stride;
         }
+        let blocks = Blocks {
+            is_dependent: jobs.prelude.is_some(),
+            ..geometry.blocks
+        };
         let mut parameters = [parameter(&maps), parameter(&args), parameter(&tiling)];
         // SAFETY: the workspace is as large as the jobs ask, and the parameters are the kernel's.
-        unsafe { function.launch(stream, geometry.blocks, &mut parameters) }
+        unsafe { function.launch(stream, blocks, &mut parameters) }
     }
 
     fn merge_blocks(args: &AttentionArgs, rows: u32, device: &DeviceInfo) -> Blocks {

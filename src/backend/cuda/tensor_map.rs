@@ -5,9 +5,9 @@ use std::ptr;
 use cudarc::driver::sys;
 
 use super::driver::{Hopper, cuda};
-use crate::Result;
 use crate::kernels::args::{AttentionArgs, Rows};
 use crate::kernels::hopper::PANEL_COLUMNS;
+use crate::{DType, Result};
 
 const ELEMENT_BYTES: i64 = 2;
 const ALIGNMENT: i64 = 16;
@@ -116,10 +116,19 @@ impl Source {
     }
 }
 
-/// Whether every row of `out` is whole 16-byte pieces.
+/// Whether every row begins on a 16-byte piece, and so does its element `end`.
+pub fn is_wide(rows: &Rows, dtype: DType, end: i32) -> bool {
+    let (size, start) = (dtype.size() as i64, rows.address as i64);
+    let offsets = [
+        start,
+        rows.batch,
+        rows.token,
+        rows.head,
+        i64::from(end) * size,
+    ];
+    rows.element == size && offsets.iter().all(|offset| offset % ALIGNMENT == 0)
+}
+
 pub fn out_is_wide(args: &AttentionArgs) -> bool {
-    let out = &args.out;
-    let width = i64::from(args.head_dim_v) * ELEMENT_BYTES;
-    let offsets = [out.address as i64, out.batch, out.token, out.head, width];
-    out.element == ELEMENT_BYTES && offsets.iter().all(|offset| offset % ALIGNMENT == 0)
+    is_wide(&args.out, args.dtype, args.head_dim_v)
 }

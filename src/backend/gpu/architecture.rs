@@ -21,6 +21,10 @@ pub trait Architecture: Driver {
     const VALUE_COLUMNS_PER_LAUNCH: u32 = u32::MAX;
     /// The most shared memory that [`merge_blocks`](Self::merge_blocks) asks for.
     const MERGE_SHARED_BYTES: u32 = 0;
+    /// The strips of keys that a workgroup of the survey takes side by side.
+    const SURVEY_STRIPS: u32 = 1;
+    /// The workgroups, for each compute unit, that share the merging of a deal.
+    const DEAL_MERGERS: u32;
 
     fn table(target: &str) -> &'static [Kernel<Self::Variant>];
 
@@ -46,9 +50,6 @@ pub trait Architecture: Driver {
         device: &DeviceInfo,
     ) -> Result<(Jobs, Self::Geometry)>;
 
-    /// The utility kernels that [`launch`](Self::launch) runs around attention for these jobs.
-    fn helpers(jobs: &Jobs, geometry: &Self::Geometry) -> &'static [&'static str];
-
     /// Notes in `args` what is aligned, and returns whether that is all that a plain kernel needs.
     fn note_alignment(args: &mut AttentionArgs) -> bool;
     /// Whether the tensors lie as a plain kernel needs, alignment apart.
@@ -57,10 +58,9 @@ pub trait Architecture: Driver {
     }
 
     /// # Safety
-    /// The helpers, the jobs and the geometry are this kernel's for `args`, which is bound to valid memory and a
-    /// workspace, and has been through `note_alignment`.
+    /// The jobs and the geometry are this kernel's for `args`, which is bound to valid memory and a
+    /// workspace, and has been through `note_alignment`. The jobs' prelude was the last launch.
     unsafe fn launch(
-        helpers: &[Function<Self>],
         function: &Function<Self>,
         stream: Handle,
         args: &AttentionArgs,

@@ -10,6 +10,7 @@ use super::code::CodeObject;
 use super::driver::{Blocks, Context, Request, parameter};
 use super::launch::{Launch, PreparedCall, launch_utility};
 use super::module::{Function, Module};
+use super::prelude::Prelude;
 use super::select::{eligible, general_twin};
 use crate::backend::{Backend, Handle, Prepared};
 use crate::kernels::args::{AppendArgs, MergeArgs};
@@ -92,14 +93,15 @@ impl<A: Architecture> Gpu<A> {
             &kernel.symbol(),
             kernel.shared_bytes,
         )?;
-        let helpers =
-            (A::helpers(&jobs, &geometry).iter()).map(|name| self.utilities.function(name, 0));
+        let utility = |symbol| self.utilities.function(symbol, 0);
+        let is_dealt = matches!(jobs.prelude, Some(Prelude::Deal(_)));
         Ok(Launch {
             kernel,
             function,
             jobs,
             geometry,
-            helpers: helpers.collect::<Result<_>>()?,
+            prelude: jobs.prelude.map(|p| utility(p.symbol())).transpose()?,
+            merge_dealt: is_dealt.then(|| utility("merge_dealt")).transpose()?,
         })
     }
 

@@ -1,12 +1,17 @@
 //! How a call is cut into jobs: a tile of rows against its keys, or against one split of them.
 //! These are pure functions.
 
-use crate::kernels::args::{Grid, SPLIT_ROW_MULTIPLE};
+use super::prelude::Prelude;
+use crate::kernels::args::{AttentionArgs, SPLIT_ROW_MULTIPLE};
 use crate::problem::Problem;
 use crate::{DeviceInfo, Error, Result};
 
 /// Kernels number jobs and rows in `i32`, and every block may count one job past the end.
-const MOST_JOBS: u64 = 1 << 30;
+pub const MOST_JOBS: u64 = 1 << 30;
+/// A shorter split would spend more on its Q and its partial result than on its keys.
+pub const LEAST_SPLIT_KEYS: u64 = 256;
+/// The most that partial results may take, where splits only even out the work.
+pub const MOST_SPLIT_BYTES: u64 = 32 << 20;
 
 /// A problem's sizes. The lengths in a packed batch are on the device, so means stand for them.
 pub struct Sizes {
@@ -67,10 +72,14 @@ pub struct Jobs {
     pub splits: u64,
     pub count: u64,
     pub output_rows: u32,
+    /// A job's queries, each with all the heads of a K/V head.
+    pub tile_rows: u64,
+    pub tile_keys: u32,
+    pub prelude: Option<Prelude>,
     /// Where in the workspace a counter lies that deals out jobs of unequal length.
     pub counter_offset: Option<usize>,
     pub workspace_bytes: usize,
-    /// If not, the workspace holds only splits, and a launch that lacks it goes [unsplit](Self::unsplit).
+    /// If not, a launch that lacks it goes [bare](Self::bare).
     pub needs_workspace: bool,
 }
 
@@ -114,16 +123,24 @@ impl Jobs {
             splits,
             count,
             output_rows: output_rows as u32,
+            tile_rows: tile.rows * sizes.heads_per_kv_head / tile.rows_per_query,
+            tile_keys: tile.keys,
+            prelude: None,
             counter_offset: None,
             workspace_bytes: (split_rows.next_multiple_of(2) * sizes.split_row_bytes) as usize,
-            needs_workspace: true,
+            // Splits that only even out a grid are worth less than a launch that fails.
+            needs_workspace: splits > 1
+                && (2 * unsplit <= device.compute_units.into() || problem.splits.is_some()),
         })
     }
 
-    pub fn unsplit(self) -> Jobs {
+    /// Without splits, a prelude or a counter.
+    pub fn bare(self) -> Jobs {
         Jobs {
             splits: 1,
-            count: self.count / self.splits,
+            count: self.query_tiles * self.streams,
+            prelude: None,
+            counter_offset: None,
             ..self
         }
     }
@@ -143,7 +160,11 @@ impl Jobs {
         offset
     }
 
-    pub fn describe(&self, grid: &mut Grid) {
+    pub fn describe(&self, args: &mut AttentionArgs) {
+        let (grid, prelude) = (&mut args.grid, &mut args.prelude);
+        prelude.job_counter = (self.counter_offset).map_or(0, |at| grid.workspace + at as u64);
+        prelude.tile_rows = self.tile_rows as i32;
+        prelude.tile_keys = self.tile_keys as i32;
         grid.query_tiles = self.query_tiles as i32;
         grid.heads_per_group = self.group_streams as i32;
         grid.splits = self.splits as i32;

@@ -16,7 +16,9 @@ pub struct Launch<A: Architecture> {
     pub function: Arc<Function<A>>,
     pub jobs: Jobs,
     pub geometry: A::Geometry,
-    pub helpers: Vec<Function<A>>,
+    pub prelude: Option<Function<A>>,
+    /// Present if the prelude is a deal.
+    pub merge_dealt: Option<Function<A>>,
 }
 
 pub struct PreparedCall<A: Architecture> {
@@ -53,16 +55,28 @@ impl<A: Architecture> Prepared for PreparedCall<A> {
             .unwrap_or(&self.chosen);
         let merge = &self.merge_splits;
         let jobs = &match args.grid.workspace {
-            0 => launch.jobs.unsplit(),
+            0 => launch.jobs.bare(),
             _ => launch.jobs,
         };
-        jobs.describe(&mut args.grid);
+        jobs.describe(&mut args);
+        let prelude = (jobs.prelude).map(|prelude| prelude.bind(&mut args, A::SURVEY_STRIPS));
         for part in value_parts(args, launch.kernel.head_dim_v) {
-            let (helpers, function) = (&launch.helpers, &launch.function);
-            // SAFETY: the caller vouches for the memory, and the kernel suits its alignment. The
-            // merge reads what the kernel wrote to the workspace.
+            // SAFETY: the caller vouches for the memory, and the kernel suits its alignment. Each
+            // kernel reads what the one before wrote to the workspace.
             unsafe {
-                A::launch(helpers, function, stream, &part, jobs, &launch.geometry)?;
+                if let Some((function, (own, items, blocks))) = launch.prelude.as_ref().zip(prelude)
+                {
+                    launch_utility(function, stream, &own, items, blocks)?;
+                }
+                A::launch(&launch.function, stream, &part, jobs, &launch.geometry)?;
+                if let Some(merge) = launch.merge_dealt.as_ref().filter(|_| prelude.is_some()) {
+                    let count = A::DEAL_MERGERS * merge.context().info.compute_units;
+                    let blocks = Blocks {
+                        is_dependent: true,
+                        ..Blocks::looping_over(count)
+                    };
+                    launch_utility(merge, stream, &part, 0, blocks)?;
+                }
                 if jobs.splits > 1 {
                     let blocks = A::merge_blocks(&part, jobs.output_rows, &merge.context().info);
                     launch_utility(merge, stream, &part, jobs.output_rows, blocks)?;

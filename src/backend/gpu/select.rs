@@ -5,7 +5,7 @@ use super::jobs::Sizes;
 use crate::kernels::args::LEAST_FOLDED_SCALE;
 use crate::kernels::table::{DTYPES, Kernel, Role};
 use crate::problem::Problem;
-use crate::{DeviceInfo, Error, Result};
+use crate::{DType, DeviceInfo, Error, Result};
 
 /// Those of the `built` kernels that can run `problem`, the default first.
 pub fn eligible<A: Architecture>(
@@ -31,13 +31,11 @@ pub fn eligible<A: Architecture>(
     // Which other kernels suit a call depends on its sizes and its alignment.
     let is_in_role =
         |k: Entry<A>, role| k.role == role && (role == Role::General || !problem.batch_invariant);
-    let has_plain_scores = (LEAST_FOLDED_SCALE..=LEAST_FOLDED_SCALE.recip()).contains(&args.scale)
-        && args.softcap == 0.0
+    let has_plain_scores = !modifies_scores(problem)
         && args.masks.chunk == 0
         && layouts.mask.is_none()
         && layouts.block_mask.is_none()
-        && layouts.tail_mask.is_none()
-        && layouts.alibi_slopes.is_none();
+        && layouts.tail_mask.is_none();
     // Of the kernels in one role, those that pad the head least.
     let tightest = |role| {
         let mut kernels = built.to_vec();
@@ -71,6 +69,15 @@ pub fn eligible<A: Architecture>(
             false => [plain, general, decode].concat(),
         },
     )
+}
+
+/// As in `common/scores.hpp`.
+pub fn modifies_scores(problem: &Problem) -> bool {
+    let (args, layouts) = (&problem.args, &problem.layouts);
+    !(LEAST_FOLDED_SCALE..=LEAST_FOLDED_SCALE.recip()).contains(&args.scale)
+        || args.softcap != 0.0
+        || layouts.alibi_slopes.is_some()
+        || (layouts.mask.is_some() && args.mask_dtype != DType::Bool)
 }
 
 /// What runs in place of `chosen` when an address turns out to be unaligned, if anything need.

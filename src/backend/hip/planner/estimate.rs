@@ -3,7 +3,7 @@
 
 use super::occupancy::{Occupancy, RegisterFile, footprint};
 use crate::DeviceInfo;
-use crate::backend::gpu::{Entry, Sizes};
+use crate::backend::gpu::{Entry, LEAST_SPLIT_KEYS, MOST_SPLIT_BYTES, Sizes};
 use crate::backend::hip::runtime::Radeon;
 use crate::kernels::radeon::is_gfx12;
 use crate::kernels::table::Role;
@@ -33,15 +33,12 @@ const GFX12: Generation = Generation {
 const DECODE_WAVES_TO_HIDE_LATENCY: f64 = 1.0;
 /// Stands in for a kernel's own share, where that only sets its splits.
 const TYPICAL_SHARE: f64 = 0.6;
-/// A shorter split would spend more on its Q and its partial result than on its keys.
-pub const MIN_KEYS_PER_SPLIT: u64 = 256;
 /// The launch and the latency of the merge.
 const MERGE_CYCLES: f64 = 12_000.0;
 /// About what DRAM gives a compute unit, on any Radeon.
 const BYTES_PER_CYCLE: f64 = 3.0;
-/// Splits must gain this much to be worth a workspace, and it may be this large.
+/// Splits must gain this much to be worth a workspace.
 const LEAST_GAIN: f64 = 1.03;
-pub const MOST_SPLIT_BYTES: u64 = 32 << 20;
 /// With more workgroups than this for each host, one more or less hardly matters.
 const LONGEST_QUEUE: u64 = 24;
 
@@ -106,7 +103,7 @@ impl Estimate {
     pub fn best_splits(&self, jobs: u64) -> u64 {
         let filling = |workgroups_per_host: u64| {
             let splits = workgroups_per_host * self.hosts() / jobs.max(1);
-            splits.min(self.most_keys / MIN_KEYS_PER_SPLIT).max(1)
+            splits.min(self.most_keys / LEAST_SPLIT_KEYS).max(1)
         };
         let split_bytes = self
             .sizes

@@ -1,17 +1,14 @@
 //! The Radeon's limits, grids and launch.
 
-mod deal;
 mod estimate;
-mod launch;
 mod occupancy;
-mod survey;
 
 use self::estimate::Estimate;
-use self::launch::{Geometry, Prelude};
-use self::survey::Survey;
 use super::runtime::Radeon;
 use crate::backend::Handle;
-use crate::backend::gpu::{Architecture, Entry, Function, Jobs, Sizes, Tile};
+use crate::backend::gpu::{
+    Architecture, Blocks, Entry, Function, Jobs, Prelude, Sizes, Tile, parameter,
+};
 use crate::kernels::args::{AttentionArgs, Rows};
 use crate::kernels::radeon::{self, Kind, Variant};
 use crate::kernels::table::{Kernel, Role};
@@ -31,7 +28,10 @@ const DOUBT: f64 = 1.04;
 
 impl Architecture for Radeon {
     type Variant = Variant;
-    type Geometry = Geometry;
+    /// The threads of a workgroup, which does one job.
+    type Geometry = u32;
+
+    const DEAL_MERGERS: u32 = 8;
 
     fn table(target: &str) -> &'static [Kernel<Variant>] {
         radeon::table(target)
@@ -64,8 +64,7 @@ impl Architecture for Radeon {
         let Some(Ok((jobs, _))) = is_fit.then(|| Self::divide(problem, kernel, device)) else {
             return f64::INFINITY;
         };
-        let cycles =
-            Estimate::new(problem, kernel, device).cycles(jobs.unsplit().count, jobs.splits);
+        let cycles = Estimate::new(problem, kernel, device).cycles(jobs.bare().count, jobs.splits);
         // A few queries wait on memory, and each tile of rows reads the keys again.
         let sizes = Sizes::of(problem);
         let reads = match sizes.queries {
@@ -80,11 +79,7 @@ impl Architecture for Radeon {
         cycles * reads as f64 * doubt
     }
 
-    fn divide(
-        problem: &Problem,
-        kernel: Entry<Self>,
-        device: &DeviceInfo,
-    ) -> Result<(Jobs, Geometry)> {
+    fn divide(problem: &Problem, kernel: Entry<Self>, device: &DeviceInfo) -> Result<(Jobs, u32)> {
         let (sizes, stored_keys) = (Sizes::of(problem), problem.args.sequences.len_k as u64);
         let tile = Tile {
             streams: problem.args.heads_kv as u64,
@@ -94,22 +89,15 @@ impl Architecture for Radeon {
         };
         let splits = |jobs| Estimate::new(problem, kernel, device).best_splits(jobs);
         let mut jobs = Jobs::new(problem, device, &tile, splits)?;
-        // Splits that only even out a grid are worth less than a launch that fails.
-        let is_half_idle = 2 * jobs.unsplit().count <= device.compute_units.into();
-        jobs.needs_workspace = jobs.splits > 1 && (is_half_idle || problem.splits.is_some());
         // Q and the output pass through the cache as well, and two groups overlap as they change.
         let head_bytes = stored_keys * sizes.key_bytes;
         jobs.limit_groups(device.cache_bytes.unwrap_or(0) / 4 / head_bytes.max(1));
-        let mut prelude = Survey::new(problem, &tile, &mut jobs).map(Prelude::Survey);
-        if prelude.is_none() && kernel.is_general {
-            prelude = deal::plan(problem, &tile, &mut jobs).map(Prelude::Deal);
+        if kernel.is_general {
+            // An even batch is then split as it would have been.
+            let shares = jobs.count / tile.streams;
+            Prelude::add_to(&mut jobs, problem, &tile, shares);
         }
-        let threads = kernel.threads;
-        Ok((jobs, Geometry { threads, prelude }))
-    }
-
-    fn helpers(_: &Jobs, geometry: &Geometry) -> &'static [&'static str] {
-        geometry.helpers()
+        Ok((jobs, kernel.threads))
     }
 
     fn note_alignment(args: &mut AttentionArgs) -> bool {
@@ -145,15 +133,20 @@ impl Architecture for Radeon {
     }
 
     unsafe fn launch(
-        helpers: &[Function<Self>],
         function: &Function<Self>,
         stream: Handle,
         args: &AttentionArgs,
         jobs: &Jobs,
-        geometry: &Geometry,
+        &threads: &u32,
     ) -> Result<()> {
-        // SAFETY: the caller vouches for all of it.
-        unsafe { geometry.launch(helpers, function, stream, *args, jobs.count as u32) }
+        let mut args = *args;
+        while let left @ 1.. = jobs.count as u32 - args.grid.first_workgroup as u32 {
+            let blocks = Blocks::at_most(left, threads);
+            // SAFETY: the kernel takes this struct, whose memory the caller vouches for.
+            unsafe { function.launch(stream, blocks, &mut [parameter(&args)]) }?;
+            args.grid.first_workgroup += blocks.count as i32;
+        }
+        Ok(())
     }
 }
 

@@ -93,7 +93,7 @@ const SCORES: [(&str, Change); 16] = [
     ("scores-late-spike", |r| r.scores = Scores::LateSpike),
 ];
 
-const STORAGE: [(&str, Change); 22] = [
+const STORAGE: [(&str, Change); 24] = [
     ("splits-1", |r| r.settings.splits = Some(1)),
     ("splits-above-keys", |r| r.settings.splits = Some(1000)),
     ("splits-greatest", |r| r.settings.splits = Some(u32::MAX)),
@@ -128,6 +128,18 @@ const STORAGE: [(&str, Change); 22] = [
         ragged(r, true, Keys::Paged(16));
         r.lengths.extend([(1, 2100), (0, 900), (2, 1500)]);
         (r.heads_q, r.heads_kv, r.spare_rows) = (4, 2, 1);
+    }),
+    ("more-sequences-than-dealers", |r| {
+        ragged(r, true, Keys::Paged(16));
+        r.lengths = (0..260)
+            .map(|b| (usize::from(b % 37 == 0), b % 5))
+            .collect();
+        (r.lengths[0].1, r.lengths[259].1) = (700, 2100);
+    }),
+    ("long-and-invariant", |r| {
+        ragged(r, true, Keys::Paged(16));
+        r.lengths.push((2, 2400));
+        r.settings.batch_invariant = Some(true);
     }),
     ("strides-aligned", |r| r.strides = Strides::Aligned),
     ("strides-shifted", |r| r.strides = Strides::Shifted),

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use waveattn::DType;
 
 use super::{Depth, Job, Scope, Spread};
-use crate::case::recipe::{Keys, Mask, Recipe, Scores};
+use crate::case::recipe::{Hiding, Keys, Mask, Recipe, Scores};
 use crate::case::{Case, Placement, Settings};
 
 pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
@@ -20,7 +20,8 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
         Depth::Full
     };
     for dtype in [DType::F16, DType::Bf16] {
-        jobs.extend(recipes(dtype).map(|(name, recipe)| {
+        let recipes = recipes(dtype).into_iter().chain(masked_and_ragged(dtype));
+        jobs.extend(recipes.map(|(name, recipe)| {
             Job::new(format!("{name}-{dtype}"), move |rng| recipe.build(rng)).starting_at(depth)
         }));
         jobs.extend([40, 64, 80, 96, 128, 160, 192, 256, 576].map(|head_dim| {
@@ -161,5 +162,90 @@ fn recipes(dtype: DType) -> [(&'static str, Recipe); 18] {
         ),
         ("serving-packed", served(Keys::Packed(0))),
         ("serving-paged", served(Keys::Paged(16))),
+    ]
+}
+
+/// Calls whose tiles a survey lists, whose masks are copied ahead, or whose jobs are dealt.
+fn masked_and_ragged(dtype: DType) -> Vec<(&'static str, Recipe)> {
+    let square = |head_dim, length| {
+        Recipe::new(dtype, head_dim, length, length)
+            .batch(2)
+            .heads(12, 6)
+    };
+    let masked = |head_dim, length, dtype, by_head, squares| Recipe {
+        mask: Some(Mask {
+            dtype,
+            axes: [false, by_head, true, true],
+        }),
+        hiding: Hiding {
+            squares,
+            ..Hiding::default()
+        },
+        ..square(head_dim, length)
+    };
+    let capped = |cap, scores| Recipe {
+        scores,
+        ..square(128, 1500).settings(Settings {
+            softcap: Some(cap),
+            ..Settings::causal()
+        })
+    };
+    let alibi = |splits| Recipe {
+        alibi: Some(DType::F32),
+        ..square(64, 1500).settings(Settings {
+            splits,
+            ..Settings::default()
+        })
+    };
+    let served = |first: (usize, usize), batch: usize, keys| Recipe {
+        lengths: [first]
+            .into_iter()
+            .chain((1..batch).map(|b| (1, 37 * b % 700)))
+            .collect(),
+        packed_q: first.0 > 1,
+        keys,
+        sinks: Some(dtype),
+        ..Recipe::new(dtype, 128, 0, 0)
+            .heads(16, 4)
+            .settings(Settings::causal())
+    };
+    let invariant = Settings {
+        batch_invariant: Some(true),
+        ..Settings::causal()
+    };
+    vec![
+        (
+            "documents",
+            masked(128, 1536, DType::Bool, false, Some(384)),
+        ),
+        (
+            "documents-uneven",
+            masked(64, 1424, dtype, false, Some(300)),
+        ),
+        (
+            "documents-wide",
+            masked(256, 1100, DType::F32, false, Some(320)),
+        ),
+        ("bias", masked(128, 640, dtype, true, None)),
+        ("bias-f32", masked(64, 640, DType::F32, true, None)),
+        ("bias-wide", masked(256, 640, dtype, true, None)),
+        ("softcap", capped(30.0, Scores::Flat)),
+        ("softcap-now-and-then", capped(27.0, Scores::Peaked)),
+        ("alibi", alibi(None)),
+        ("alibi-and-splits", alibi(Some(3))),
+        ("skewed", served((1, 40_000), 40, Keys::Paged(16))),
+        (
+            "skewed-on-pages-of-1",
+            served((1, 9000), 300, Keys::Paged(1)),
+        ),
+        (
+            "skewed-and-packed",
+            served((1, 20_000), 20, Keys::Packed(0)),
+        ),
+        ("long-chunk", served((200, 30_000), 9, Keys::Paged(16))),
+        (
+            "invariant",
+            served((3, 20_000), 40, Keys::Paged(16)).settings(invariant),
+        ),
     ]
 }

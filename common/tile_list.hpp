@@ -4,12 +4,12 @@
 #pragma once
 
 #include "common/band.hpp"
-#include "hip/arch/intrinsics.hpp"
 
 namespace waveattn {
 
-// A tile of keys, and what the masks do to it for each run of 16 of a workgroup's rows.
+// A tile of keys, and what the masks do to it for each run of a workgroup's rows.
 struct Visit {
+  // Or more, if the runs would not cover the rows.
   static constexpr int kRunRows = 16;
   static constexpr int kMostRuns = 8;
   static constexpr u32 kAllRuns = (1 << kMostRuns) - 1;
@@ -35,11 +35,11 @@ struct TileList {
       : address(row_address(lists, batch, row_tile, kv_head) +
                 sizeof(u32) * (first_tile + 2 * split)) {}
 
-  WAVEATTN_FN TileList() : address(0) {}
+  TileList() = default;
 
   // The list is in the caller's workspace, so any bits may come from it.
-  WAVEATTN_FN int count(int most) const { return clamped(load_uniform(address), 0, most); }
-  WAVEATTN_FN Visit at(int step) const { return Visit::unpacked(load_uniform(entry(step))); }
+  WAVEATTN_FN int count(int most) const { return clamped(load_prepared(address), 0, most); }
+  WAVEATTN_FN Visit at(int step) const { return Visit::unpacked(load_prepared(entry(step))); }
 
   WAVEATTN_FN void set(int step, Visit tile) const { store_global(entry(step), tile.packed()); }
   WAVEATTN_FN void close(int count) const {

@@ -14,9 +14,7 @@ pub struct Survey {
     /// Their address is an offset in the workspace. Sequences, or K/V heads, that the masks and the
     /// lengths treat alike share their lists, and have a stride of 0.
     pub lists: Rows,
-    pub workgroups: u32,
-    /// A job's rows, and a tile's keys.
-    pub tile: [u32; 2],
+    pub count: u32,
 }
 
 impl Survey {
@@ -63,8 +61,7 @@ impl Survey {
                 head: i64::from(by_head) * head_bytes,
                 element: 4,
             },
-            workgroups: (rows * jobs.splits) as u32,
-            tile: [tile.rows as u32, tile.keys],
+            count: (rows * jobs.splits) as u32,
         })
     }
 

@@ -1,0 +1,87 @@
+// Divides a ragged batch into jobs by its real lengths. The architecture's intrinsics and barriers
+// are included first.
+#pragma once
+
+#include "common/deal.hpp"
+
+namespace waveattn {
+
+// What some units take of the table and of the partial results.
+struct Claim {
+  int jobs;
+  int split_units;
+  int parts;
+
+  WAVEATTN_FN void add(const Claim& other) {
+    jobs += other.jobs, split_units += other.split_units, parts += other.parts;
+  }
+};
+
+struct alignas(16) Bid {
+  Claim claim;
+  // The longest go first, so that short ones fill the end. A sequence's units stay together, as
+  // they read the same keys.
+  int length;
+};
+
+WAVEATTN_FN Bid bid_of(const AttentionArgs& args, const Unit& unit, int share) {
+  constexpr int kMostDecodeQueries = 16;
+  if (unit.rows.is_empty()) return {};
+  const int queries = unit.sequence.queries.count;
+  // A prompt does not wait on memory, and has many rows to merge.
+  if (queries > kMostDecodeQueries) share *= 2;
+  const int wanted = divide_up(greater(unit.key_tiles(args).size() - share / 4, 1), share);
+  const int splits = lesser(wanted, args.deal.sequence_parts / (queries * args.heads_q));
+  if (splits > 1) return {{splits, 1, splits * unit.rows.size() * args.heads_kv}, kFar};
+  return {{1, 0, 0}, unit.keys_of(args, {0, queries}).size()};
+}
+
+WAVEATTN_FN void write_job(const Deal& deal, int number, Job job) {
+  const u32 words[] = {u32(job.unit), u32(job.split), u32(job.splits), u32(job.first_part)};
+  store_global(job_address(deal, number), Octet{words[0], words[1], words[2], words[3]});
+}
+
+// One workgroup runs this.
+WAVEATTN_FN void deal_jobs(const AttentionArgs& args) {
+  constexpr int kThreads = kDealThreads;
+  WAVEATTN_SHARED static u32 tiles[kThreads];
+  WAVEATTN_SHARED static Bid bids[kThreads];
+  const Deal& deal = args.deal;
+  const int own = thread_id();
+  u32 total = 0;
+  for (int unit = own; unit < deal.units; unit += kThreads) {
+    total += Unit(args, unit).key_tiles(args).size();
+  }
+  tiles[own] = total;
+  lds_barrier();  // Every thread's tiles must be stored before they are added up.
+  total = 0;
+  for (int other = 0; other < lesser(deal.units, kThreads); ++other) total += tiles[other];
+  const int share = greater(divide_up(total, deal.shares), deal.least_tiles);
+
+  Claim all = {};
+  for (int first = 0; first < deal.units; first += kThreads) {
+    const int count = lesser(deal.units - first, kThreads);
+    const Bid bid = own < count ? bid_of(args, Unit(args, first + own), share) : Bid{};
+    bids[own] = bid;
+    lds_barrier();  // Every bid must be stored before any is read.
+    Claim before = all;
+    WAVEATTN_UNROLL_BY_8
+    for (int other = 0; other < count; ++other) {
+      const Bid rival = bids[other];
+      // Of equals the last goes first, which under a causal mask is the longest.
+      before.add(rival.length > bid.length - (other > own) ? rival.claim : Claim{});
+      all.add(rival.claim);
+    }
+    lds_barrier();  // They must have been read before the next round replaces them.
+    Job job = {first + own, 0, bid.claim.jobs, before.parts};
+    if (job.splits > 1) write_job(deal, deal.most_jobs + before.split_units, job);
+    // The table has room for all, unless the lengths changed while they were read.
+    for (; job.split < job.splits; ++job.split) {
+      write_job(deal, lesser<u32>(before.jobs + job.split, deal.most_jobs - 1), job);
+    }
+  }
+  if (own == 0) write_job(deal, -1, {all.jobs, all.split_units});
+  if (own == 0 && all.jobs == 0) write_job(deal, 0, {});
+}
+
+}  // namespace waveattn
