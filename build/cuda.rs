@@ -44,7 +44,7 @@ fn source(kernel: &Kernel<Variant>) -> String {
         ("VALUE_STAGES", &variant.value_stages),
         ("QUERIES_IN_REGISTERS", &variant.queries_in_registers),
         ("GENERAL", &variant.general),
-        ("STAGED_BYTES", &variant.staged_bytes),
+        ("MASK_BYTES", &variant.mask_bytes),
         ("ONES_COLUMN", &variant.ones_column),
         ("FLUSH_BYTES", &variant.flush_bytes()),
         ("SHARED_BYTES", &kernel.shared_bytes),

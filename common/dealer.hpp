@@ -18,22 +18,30 @@ struct Claim {
 };
 
 struct alignas(16) Bid {
+  static constexpr int kPrompt = 1 << 30;
+
   Claim claim;
-  // The longest go first, so that short ones fill the end. A sequence's units stay together, as
-  // they read the same keys.
-  int length;
+  // Its sequence's keys, and `kPrompt` more for a prompt. The longest go first, so that short ones
+  // fill the end. A sequence's units stay together, as they read the same keys.
+  int rank;
 };
 
 WAVEATTN_FN Bid bid_of(const AttentionArgs& args, const Unit& unit, int share) {
-  constexpr int kMostDecodeQueries = 16;
   if (unit.rows.is_empty()) return {};
   const int queries = unit.sequence.queries.count;
-  // A prompt does not wait on memory, and has many rows to merge.
-  if (queries > kMostDecodeQueries) share *= 2;
+  const int kind = queries > int{kMostDecodeQueries} ? Bid::kPrompt : 0;
   const int wanted = divide_up(greater(unit.key_tiles(args).size() - share / 4, 1), share);
   const int splits = lesser(wanted, args.deal.sequence_parts / (queries * args.heads_q));
-  if (splits > 1) return {{splits, 1, splits * unit.rows.size() * args.heads_kv}, kFar};
-  return {{1, 0, 0}, unit.keys_of(args, {0, queries}).size()};
+  if (splits > 1)
+    return {{splits, 1, splits * unit.rows.size() * args.heads_kv}, kind + kMaxLength};
+  return {{1, 0, 0}, kind + unit.keys_of(args, {0, queries}).size()};
+}
+
+// The jobs of prompts, which come first in rank, take turns with those of decodes. The former keep
+// the matrix units busy while the latter keep memory busy.
+WAVEATTN_FN int interleaved(int number, int prompts, int decodes) {
+  if (number < prompts) return number + lesser(number, decodes);
+  return number - prompts + lesser(number - prompts + 1, prompts);
 }
 
 WAVEATTN_FN void write_job(const Deal& deal, int number, Job job) {
@@ -64,20 +72,25 @@ WAVEATTN_FN void deal_jobs(const AttentionArgs& args) {
     const Bid bid = own < count ? bid_of(args, Unit(args, first + own), share) : Bid{};
     bids[own] = bid;
     lds_barrier();  // Every bid must be stored before any is read.
+    const int first_job = all.jobs;
     Claim before = all;
+    int prompts = 0;
     WAVEATTN_UNROLL_BY_8
     for (int other = 0; other < count; ++other) {
       const Bid rival = bids[other];
       // Of equals the last goes first, which under a causal mask is the longest.
-      before.add(rival.length > bid.length - (other > own) ? rival.claim : Claim{});
+      before.add(rival.rank > bid.rank - (other > own) ? rival.claim : Claim{});
       all.add(rival.claim);
+      prompts += rival.rank >= Bid::kPrompt ? rival.claim.jobs : 0;
     }
     lds_barrier();  // They must have been read before the next round replaces them.
     Job job = {first + own, 0, bid.claim.jobs, before.parts};
     if (job.splits > 1) write_job(deal, deal.most_jobs + before.split_units, job);
     // The table has room for all, unless the lengths changed while they were read.
     for (; job.split < job.splits; ++job.split) {
-      write_job(deal, lesser<u32>(before.jobs + job.split, deal.most_jobs - 1), job);
+      const int number =
+          interleaved(before.jobs + job.split - first_job, prompts, all.jobs - first_job - prompts);
+      write_job(deal, lesser<u32>(first_job + number, deal.most_jobs - 1), job);
     }
   }
   if (own == 0) write_job(deal, -1, {all.jobs, all.split_units});

@@ -25,8 +25,7 @@ WAVEATTN_KERNEL(kDealThreads) deal(const WAVEATTN_IN_PLACE AttentionArgs args, u
 WAVEATTN_KERNEL(kSurveyStrips* kSurveyStripThreads)
 survey_masks(const WAVEATTN_IN_PLACE AttentionArgs args, u32 lists, u32 workgroups) {
   begin_prelude(args);
-  for (u32 list = workgroup_id(); list < lists; list += workgroups)
-    survey<kSurveyStrips>(args, list);
+  for (u32 list = workgroup_id(); list < lists; list += workgroups) survey(args, list);
 }
 
 WAVEATTN_KERNEL(kUtilityThreads)

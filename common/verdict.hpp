@@ -33,9 +33,9 @@ class EntryJudge {
   WAVEATTN_FN Verdict verdict() const { return {keeps_ != 0, changes_ != 0}; }
 
   // Reads `columns` entries of `rows` rows, unless an edge shows sooner. The time is latency, so
-  // `kBatch` rows are under way at once.
-  template <int kBatch>
+  // several rows are under way at once.
   WAVEATTN_FN void read(const Rows& mask, u64 first, int rows, int columns) {
+    constexpr int kBatch = 8;
     const bool is_wide =
         mask.element == size_ && columns == kCellKeys && (first | mask.token) % sizeof(Octet) == 0;
     const int pieces = is_wide ? size_ : mask.element ? columns : 1;
@@ -83,22 +83,14 @@ WAVEATTN_FN Range distinct(Range all, i64 stride) {
   return {all.begin, stride ? all.end : all.begin + 1};
 }
 
-WAVEATTN_FN Verdict judge_dense(const AttentionArgs& args, const Sequence& sequence,
-                                int first_of_tile, Range queries, Range heads, Range keys) {
+WAVEATTN_FN Verdict judge_dense(const AttentionArgs& args, const Sequence& sequence, Range queries,
+                                Range heads, Range keys) {
   const Rows& mask = args.mask;
-  const auto start_of = [&](int query, int head) {
-    return row_address(mask, sequence.batch, query, head) + byte_offset(keys.begin, mask.element);
-  };
-  // A bias shows in any row. All runs try the same one, so that little of it is read.
-  if (args.mask_dtype != DType::kBool && mask.token) {
-    EntryJudge sample(args.mask_dtype);
-    sample.read<1>(mask, start_of(first_of_tile, heads.begin), 1, keys.size());
-    if (sample.verdict().is_edge()) return sample.verdict();
-  }
   queries = distinct(queries, mask.token), heads = distinct(heads, mask.head);
   EntryJudge judge(args.mask_dtype);
   for (int head = heads.begin; head < heads.end; ++head) {
-    judge.read<8>(mask, start_of(queries.begin, head), queries.size(), keys.size());
+    const u64 row = row_address(mask, sequence.batch, queries.begin, head);
+    judge.read(mask, row + byte_offset(keys.begin, mask.element), queries.size(), keys.size());
   }
   return judge.verdict();
 }
@@ -122,9 +114,9 @@ WAVEATTN_FN Verdict judge_pattern(const Pattern& pattern, const Sequence& sequen
 }
 
 // Each mask is judged alone, so a tile that only several together hide is an edge. All three ranges
-// have something in them, and `first_of_tile` is the tile's first query.
-WAVEATTN_FN Verdict judge_cell(const AttentionArgs& args, const Sequence& sequence,
-                               int first_of_tile, Range queries, Range heads, Range keys) {
+// have something in them.
+WAVEATTN_FN Verdict judge_cell(const AttentionArgs& args, const Sequence& sequence, Range queries,
+                               Range heads, Range keys) {
   Verdict all = {true, false};
   const auto join = [&](Verdict own) {
     all = {all.keeps_any && own.keeps_any, all.changes_any || own.changes_any};
@@ -134,7 +126,7 @@ WAVEATTN_FN Verdict judge_cell(const AttentionArgs& args, const Sequence& sequen
     if (pattern.entries.address) join(judge_pattern(pattern, sequence, queries, heads, keys));
   }
   if (args.mask.address && all.keeps_any) {
-    join(judge_dense(args, sequence, first_of_tile, queries, heads, keys));
+    join(judge_dense(args, sequence, queries, heads, keys));
   }
   return all;
 }

@@ -31,7 +31,7 @@ WAVEATTN_FN void init_ring(Signals& signals, const Call& call) {
   if (call.uses_tma()) {
     signals.ring().init_barriers(lane_index());
   } else {
-    signals.ring().init_barriers_cpasync(lane_index());
+    signals.ring().init_barriers_cpasync(lane_index(), kWarpThreads);
   }
 }
 
@@ -63,8 +63,8 @@ WAVEATTN_FN void set_up(const Call& call, Shared& shared) {
     if (lane_index() == 0) Scheduler{call, shared}.find_first();
   } else if (warp == 1) {
     if (lane_index() == 0) {
-      const int loaders = call.uses_tma() ? kTmaWarps * kWarpThreads : kGroupThreads;
-      shared.work_ring().init_barriers(1, loaders + kConsumers * kGroupThreads);
+      shared.work_ring().init_barriers(1, kBlockThreads - kWarpThreads);
+      mbarrier_init(&shared.job_wanted, 1);
       // This is for the job that warp 0 is finding, which no one reads before the barrier.
       shared.work_ring().arrive_full(0);
       if (kClusterSize > 1) shared.job_relay.init();
@@ -73,6 +73,9 @@ WAVEATTN_FN void set_up(const Call& call, Shared& shared) {
   } else if (warp == 2) {
     init_ring(shared.key_signals, call);
     init_ring(shared.value_signals, call);
+    if (kMaskBytes > 0) {
+      for (auto& signals : shared.mask_signals) signals.ring().init_barriers(lane_index());
+    }
   } else if (warp == 3) {
     if (kRowGroups == 1 && call.tiling.starts_at_first_key && call.uses_tma()) {
       prefetch_first_tiles(call);
@@ -81,6 +84,7 @@ WAVEATTN_FN void set_up(const Call& call, Shared& shared) {
       prefetch_tensor_map(call.maps.q.whole);
       prefetch_tensor_map(call.maps.k.whole);
       prefetch_tensor_map(call.maps.v.whole);
+      if (kGeneral && call.tiling.stages_mask) prefetch_tensor_map(call.maps.mask);
     }
   } else {
     fill_padding(call, shared, group_index() - 1);

@@ -2,7 +2,7 @@
 
 #include "cuda/arch/sync.hpp"
 
-constexpr int kSurveyStrips = waveattn::kHopperSurveyStrips;
+constexpr int kSurveyStrips = waveattn::kMostSurveyStrips;
 
 #include "common/utilities.hpp"
 

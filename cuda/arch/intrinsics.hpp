@@ -11,6 +11,7 @@ namespace waveattn {
 
 constexpr int kWarpThreads = 32;
 constexpr int kGroupThreads = 128;
+constexpr int kGroupWarps = kGroupThreads / kWarpThreads;
 constexpr u32 kAllLanes = 0xffffffff;
 
 // Eight 16-bit elements: what a lane moves in one instruction.
@@ -56,11 +57,16 @@ WAVEATTN_FN u32 pack_halves(float low, float high, DType dtype) {
 WAVEATTN_FN u16 narrow_to_f16(float x) { return pack_halves(x, 0, DType::kF16); }
 WAVEATTN_FN u16 narrow_to_bf16(float x) { return pack_halves(x, 0, DType::kBf16); }
 
-WAVEATTN_FN float sum_of_pair(u32 pair, DType dtype) {
+WAVEATTN_FN float2 widen_pair(u32 pair, DType dtype) {
   // For bf16, a shift would become a multiplication, and crowd the pipe that softmax needs.
   return by_half_type(
-      dtype, widen_f16(pair) + widen_f16(pair >> 16),
-      __uint_as_float(__byte_perm(pair, 0, 0x1044)) + __uint_as_float(pair & 0xffff0000));
+      dtype, float2{widen_f16(pair), widen_f16(pair >> 16)},
+      float2{__uint_as_float(__byte_perm(pair, 0, 0x1044)), __uint_as_float(pair & 0xffff0000)});
+}
+
+WAVEATTN_FN float sum_of_pair(u32 pair, DType dtype) {
+  const float2 wide = widen_pair(pair, dtype);
+  return wide.x + wide.y;
 }
 
 // Half by half, for either type, of numbers that are not negative. A NaN is the greatest.
@@ -146,6 +152,8 @@ WAVEATTN_FN float pinned(float value) {
   asm volatile("" : "+f"(value));
   return value;
 }
+
+WAVEATTN_FN float2 pinned(float2 pair) { return {pinned(pair.x), pinned(pair.y)}; }
 
 WAVEATTN_FN u32 pinned(u32 value) {
   asm volatile("" : "+r"(value));

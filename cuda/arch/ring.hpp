@@ -47,7 +47,7 @@ static_assert(PipelineBackend<NvidiaMbarBackend<2>>);
 enum class Transfer {
   // One thread announces the bytes, and the copy engine ends the phase.
   kTma,
-  // Every thread of a warp group copies, with `cp.async` or ordinary stores.
+  // Every thread of a warp group, or of a warp, copies, with `cp.async` or ordinary stores.
   kCpAsync,
 };
 
@@ -73,8 +73,8 @@ struct RingBuffer {
     if (thread == 0) signals.init_barriers(1, kConsumers * kClusterSize);
   }
 
-  WAVEATTN_FN void init_barriers_cpasync(int thread) const {
-    if (thread == 0) signals.init_barriers(kGroupThreads, kConsumers * kClusterSize);
+  WAVEATTN_FN void init_barriers_cpasync(int thread, int producers = kGroupThreads) const {
+    if (thread == 0) signals.init_barriers(producers, kConsumers * kClusterSize);
   }
 
   WAVEATTN_FN void arrive_empty_barriers(int thread_in_group) const {

@@ -131,8 +131,15 @@ struct RegisterTile {
   // Holds the accumulator's elements `i` and `i + 1`, for an even `i`.
   WAVEATTN_FN u32& pair(int half, int i) { return steps[i / 4][i % 4 + half]; }
 
-  WAVEATTN_FN void load(SharedTile<kGroupRows, kColumns>& tile) {
-    const int row = index_in_group() / kWarpThreads * 16 + lane_index() % 16;
+  WAVEATTN_FN void load(SharedTile<kGroupRows, kColumns>& tile) { load(tile, own_row()); }
+
+  // The row whose address a lane gives to `load`.
+  WAVEATTN_FN static int own_row() {
+    return index_in_group() / kWarpThreads * 16 + lane_index() % 16;
+  }
+
+  // With the tile's `row` in the place of that one.
+  WAVEATTN_FN void load(SharedTile<kGroupRows, kColumns>& tile, int row) {
 #pragma unroll
     for (int step = 0; step < kColumns / kStepDepth; ++step) {
       u32(&to)[4] = steps[step];

@@ -38,7 +38,7 @@ template <class Tile, int kSlots, int kReaders, int kBlocks = 1>
 struct TileReader {
   // A wait costs nothing behind the turn before, provided that the tile is there. In decode or a
   // short ring it seldom is, and the wait would keep a slot from the producer.
-  static constexpr bool kWaitsEarly = kSlots > 2 && kReaders > 1;
+  static constexpr bool kWaitsEarly = kSlots > 2 && kReaders > 1 && !kGeneral;
 
   Tile* tiles;
   RingBuffer<kSlots, kReaders, kBlocks> ring;
@@ -53,39 +53,18 @@ struct TileReader {
 
   WAVEATTN_FN Tile& current() const { return tiles[state.stage]; }
 
-  WAVEATTN_FN void wait(bool gathered) const { wait_at(state, gathered); }
+  WAVEATTN_FN void wait() const { ring.consumer_wait_for_full(state); }
 
-  WAVEATTN_FN void wait_for_next(bool gathered) const {
+  WAVEATTN_FN void wait_for_next() const {
     RingState<kSlots> next = state;
     next.step();
-    wait_at(next, gathered);
-  }
-
-  WAVEATTN_FN void wait_at(RingState<kSlots> place, bool gathered) const {
-    ring.consumer_wait_for_full(place);
-    // Gathering makes ordinary writes, which wgmma would not be ordered after.
-    if (gathered) fence_async_proxy();
+    ring.consumer_wait_for_full(next);
   }
 
   WAVEATTN_FN void release() {
     ring.consumer_signal_empty(state.stage, index_in_group());
     ring.consumer_advance(state);
   }
-};
-
-// A stop, and whether the band hides any of its keys, in one register that a warp shares.
-class PackedStop {
- public:
-  PackedStop() = default;
-  WAVEATTN_FN PackedStop(Stop stop, Range unmasked)
-      : word_(warp_uniform(4 * stop.tile + 2 * !unmasked.covers(keys_of(stop.tile)) +
-                           stop.is_masked)) {}
-
-  WAVEATTN_FN Stop stop() const { return {word_ >> 2, (word_ & 1) != 0}; }
-  WAVEATTN_FN bool at_edge() const { return word_ & 2; }
-
- private:
-  int word_;
 };
 
 class Consumer {
@@ -100,7 +79,8 @@ class Consumer {
                  forms_scores()),
         keys_(shared.keys, shared.key_signals, forms_scores()),
         values_(shared.values, shared.value_signals),
-        softmax_(modifies() ? 1 : call.args.scale) {}
+        rules_(call, shared, index),
+        softmax_(kGeneral && call.tiling.modifies_scores ? 1 : call.args.scale) {}
 
   // The tiles of all a block's jobs form one stream. Each turn multiplies one tile's weights by its
   // values and forms the next tile's scores, so the tensor cores do not drain between jobs.
@@ -108,7 +88,7 @@ class Consumer {
     if (!begin_job()) return;
     clear_output();
     turns_.open();
-    keys_.wait(gathers());
+    keys_.wait();
     turns_.wait();
     start_scores();
     turns_.pass();
@@ -117,22 +97,14 @@ class Consumer {
     int finished;
     for (;;) {
       mask_and_softmax();
-      if (!values_.kWaitsEarly) values_.wait(gathers());
+      if (!values_.kWaitsEarly) values_.wait();
       step_ += call_.tiling.stride;
       const bool flush_is_due = step_ >= next_flush_, job_ends = step_ >= end_step_;
       if (job_ends) {
         finished = slot_;
         if (!begin_job()) break;
       }
-
-      turns_.wait();
-      start_product_sum<kDtype>(output_, p_, values_.current());
-      if (job_ends || !keys_.kWaitsEarly) keys_.wait(gathers());
-      start_scores();
-      turns_.pass();
-
-      finish_product<1>(output_);
-      values_.release();
+      take_turn(job_ends);
       if (flush_is_due) {
         if (job_ends) {
           end_job(finished);
@@ -141,6 +113,7 @@ class Consumer {
         }
       }
       finish_scores(job_ends);
+      if constexpr (kHasSteadyLoop) run_steady_tiles();
     }
 
     turns_.wait();
@@ -152,11 +125,38 @@ class Consumer {
   }
 
  protected:
+  // Wider heads gain nothing from it, or spill.
+  static constexpr bool kHasSteadyLoop = kOnesColumn && kHeadDim <= 128;
+
+  // The tiles with no mask, flush or end. A jump around each of those would lie between two turns,
+  // where the tensor cores wait for it. All warps stay or leave together, as they must run the same
+  // wgmma instructions.
+  WAVEATTN_FN void run_steady_tiles() {
+    if (!kGeneral && step_ * kTileKeys < unmasked_.begin) return;
+    const int last = next_flush_ - call_.tiling.stride;
+    const int end = kGeneral ? last : lesser(unmasked_.end / kTileKeys, last);
+#pragma unroll 1
+    while (step_ < end && (!kGeneral || rules_.note().form() == kBareForm)) {
+      softmax_.update(scores_, p_, output_);
+      if (!values_.kWaitsEarly) values_.wait();
+      step_ += call_.tiling.stride;
+      take_turn(false);
+      finish_scores(false);
+    }
+  }
+
+  // Adds one tile's values to the output, and starts the next tile's scores.
+  WAVEATTN_FN void take_turn(bool job_ends) {
+    turns_.wait();
+    start_product_sum<kDtype>(output_, p_, values_.current());
+    if (job_ends || !keys_.kWaitsEarly) keys_.wait();
+    start_scores();
+    turns_.pass();
+    finish_product<1>(output_);
+    values_.release();
+  }
+
   WAVEATTN_FN bool forms_scores() const { return !kLatent || index_ == 0; }
-  WAVEATTN_FN bool modifies() const { return kGeneral && call_.tiling.modifies_scores; }
-  WAVEATTN_FN bool masks_keys() const { return kGeneral && has_key_mask(call_.args); }
-  WAVEATTN_FN bool gathers() const { return !call_.uses_tma(); }
-  WAVEATTN_FN ScoreRules rules() const { return {call_, shared_, index_}; }
   WAVEATTN_FN const Work& work() const { return shared_.work[slot_]; }
 
   WAVEATTN_FN bool begin_job() {
@@ -165,21 +165,12 @@ class Consumer {
     end_step_ = warp_uniform(work().route.steps.end);
     if (end_step_ == 0) return false;
     schedule_flush();
-    if constexpr (kGeneral) {
-      rules().begin_job(work());
-      look_ahead(step_);
-      rules().prepare(work(), next_.stop());
-    } else {
+    if (!kGeneral)
       unmasked_ = {warp_uniform(work().unmasked.begin), warp_uniform(work().unmasked.end)};
-    }
-    if (forms_scores()) queries_.wait(gathers());
+    if (forms_scores()) queries_.wait();
     if constexpr (kGeneral) clear_spare_queries();
     if constexpr (kQueriesInRegisters) query_registers_.load(queries_.current());
     return true;
-  }
-
-  WAVEATTN_FN void look_ahead(int step) {
-    next_ = {step < end_step_ ? work().route.at(call_, step) : Stop{}, work().unmasked};
   }
 
   // TMA fills them with a neighbour's queries. Those could change when the warp rescales, and so
@@ -213,45 +204,45 @@ class Consumer {
   }
 
   WAVEATTN_FN void finish_scores(bool first_of_job) {
-    if constexpr (kGeneral) {
-      present_ = next_;
-      look_ahead(step_ + call_.tiling.stride);
-    }
-    if (values_.kWaitsEarly) values_.wait(gathers());
-    if (keys_.kWaitsEarly && step_ + 1 < end_step_) keys_.wait_for_next(gathers());
+    if constexpr (kGeneral) rules_.look(work(), keys_.state);
+    if (values_.kWaitsEarly) values_.wait();
+    if (keys_.kWaitsEarly && step_ + 1 < end_step_) keys_.wait_for_next();
     finish_product<0>(scores_);
     keys_.release();
     if (kQueriesInRegisters ? first_of_job : step_ + 1 == end_step_) queries_.release();
   }
 
   WAVEATTN_FN void mask_and_softmax() {
-    const Stop stop = kGeneral ? present_.stop() : Stop{step_, false};
-    const bool at_edge = kGeneral ? present_.at_edge() : !unmasked_.covers(keys_of(step_));
     if constexpr (kGeneral) {
-      const bool only_caps = call_.tiling.cap.limit != 0 && !at_edge && !stop.is_masked;
-      const bool is_done = only_caps && softmax_.try_capped(scores_, p_, call_.tiling.cap);
-      if (!is_done && (modifies() || stop.is_masked)) rules().apply(scores_, work(), stop);
-      rules().prepare(work(), next_.stop());
-      if (is_done) return;
+      const Note note = rules_.note();
+      if (note.form() != kBareForm) {
+        if (rules_.try_steady(softmax_, scores_, p_)) return;
+        rules_.apply(scores_, work());
+      }
+      softmax_.update(scores_, p_, output_);
+      if (note.form() == kNoForm) clear_unseen_values(keys_of(note.stop().tile));
+    } else {
+      const bool at_edge = !unmasked_.covers(keys_of(step_));
+      if (at_edge) hide_outside_band(scores_, call_, work(), index_, step_);
+      softmax_.update(scores_, p_, output_);
+      if (at_edge) clear_unseen_values(keys_of(step_));
     }
-    if (at_edge) hide_outside_band(scores_, call_, work(), index_, stop.tile);
-    softmax_.update(scores_, p_, output_);
-    if (at_edge || (stop.is_masked && masks_keys())) clear_unseen_values(keys_of(stop.tile));
   }
 
   // A value that no query sees may be anything, and a weight of 0 would not hide a NaN. The first
   // consumer clears it for all: no product reads the tile before that one's next turn.
   WAVEATTN_FN void clear_unseen_values(Range keys) {
+    const bool masks_keys = kGeneral && call_.tiling.has_key_mask;
     const Range clean = {warp_uniform(work().clean.begin), warp_uniform(work().clean.end)};
-    if (index_ != 0 || (clean.covers(keys) && !masks_keys())) return;
+    if (index_ != 0 || (clean.covers(keys) && !masks_keys)) return;
     const auto is_unseen = [&](int row) {
       const int key = keys.begin + row;
       if (!clean.contains(key)) return true;
-      return masks_keys() && key < work().sequence.keys.count &&
+      return masks_keys && key < work().sequence.keys.count &&
              !key_masks_keep(call_.args, work().sequence, work().first_head,
                              call_.tiling.packed_heads, key);
     };
-    values_.wait(gathers());
+    values_.wait();
     values_.current().clear_rows<kValueChunks>(is_unseen);
     // Slower warps may still be scoring these keys, but hide those scores whatever they are.
     if constexpr (kLatent) keys_.current().clear_rows<kValueChunks>(is_unseen);
@@ -288,14 +279,13 @@ class Consumer {
   TileReader<KeyTile, kKeyStages, kRowGroups, kClusterSize> keys_;
   TileReader<ValueTile, kValueStages, kConsumers, kClusterSize> values_;
 
+  ScoreRules rules_;
+
   int slot_;
   int step_;
   int next_flush_;
   int end_step_;
-  // A plain kernel keeps the first, and a general one the stops of its latest scores and the next.
   Range unmasked_;
-  PackedStop present_;
-  PackedStop next_;
 
   RegisterTile<kHeadDim> query_registers_;
   Scores scores_;

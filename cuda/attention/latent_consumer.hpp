@@ -34,10 +34,10 @@ class LatentConsumer : Consumer {
  private:
   WAVEATTN_FN void lead(bool last) {
     QueryTile& queries = queries_.current();
-    keys_.wait(gathers());
+    keys_.wait();
     start_product_transposed<kDtype>(
         scores_, queries.part<kFirstKeyColumn, kHeadDim - kFirstKeyColumn>(), keys_.current());
-    values_.wait(gathers());
+    values_.wait();
     start_product_transposed<kDtype, true>(scores_, queries, values_.current());
     finish_product<0>(scores_);
     if (last) queries_.release();
@@ -55,7 +55,7 @@ class LatentConsumer : Consumer {
 
   WAVEATTN_FN void follow() {
     // Only a thread that waits for a copy is sure to see it.
-    values_.wait(gathers());
+    values_.wait();
     // The leader has given the weights.
     turns_.wait();
     take_weights();

@@ -1,67 +1,77 @@
-// The warp group that fetches jobs and fills the rings.
+// The warp group that fetches jobs and fills the rings. Each duty has a warp of its own, so that
+// one full ring holds up no other.
 #pragma once
 
-#include "cuda/attention/loaders.hpp"
+#include "cuda/attention/gather_loader.hpp"
+#include "cuda/attention/mask_tile.hpp"
 #include "cuda/attention/scheduler.hpp"
+#include "cuda/attention/tma_loader.hpp"
 
 namespace waveattn {
 
-enum Duty { kLoadKeys = 1, kLoadValues = 2, kLoadQueries = 4, kLoadAll = 7 };
+enum Duty { kLoadKeys, kLoadValues, kLoadQueries, kSchedule };
 
-// With TMA each duty has a warp of its own, so that one full ring holds up no other.
-constexpr int kTmaWarps = 3;
-
-template <int kDuties, class Loader>
-WAVEATTN_FN void load_jobs(const Call& call, Shared& shared) {
-  constexpr u32 kTilesAhead = 3;
-  const Loader loader{call};
-  const int stride = call.tiling.stride;
-  WorkReader reader{shared};
-  auto query_state = shared.query_signals[0].ring().start();
-  auto key_state = shared.key_signals.ring().start();
-  auto value_state = shared.value_signals.ring().start();
-  for (;;) {
+template <class Visitor>
+WAVEATTN_FN void for_each_job(Shared& shared, Visitor visit) {
+  for (WorkReader reader{shared};;) {
     const int slot = reader.next();
-    const Work& work = shared.work[slot];
-    if (!work.exists()) return;
-
-    if constexpr (kDuties & kLoadQueries) {
-#pragma unroll 1
-      for (int group = 0; group < kRowGroups; ++group) {
-        auto state = query_state;
-        loader.load_queries(shared.queries[group], shared.query_signals[group].ring(), state, work,
-                            group);
-      }
-      query_state.step();
-    }
-#pragma unroll 1
-    for (int step = work.route.steps.begin; step < work.route.steps.end; step += stride) {
-      if constexpr (kDuties == kLoadQueries) break;
-      const int tile = work.route.at(call, step).tile;
-      const KeyPlace place = KeyPlace::of(call, work.sequence, loader.own_key(tile));
-      // With one state for both rings, the gathering group has registers enough.
-      static_assert(!kGeneral || kKeyStages == kValueStages);
-      if constexpr (kDuties == kLoadAll) value_state = {key_state.stage, key_state.phase};
-      if constexpr (kDuties & kLoadKeys) {
-        loader.template load_keys<false>(shared.keys[key_state.stage], shared.key_signals.ring(),
-                                         key_state, place, work.kv_head);
-        if (kGeneral || kRowGroups == 1) {
-          prefetch_page_number(call, work.sequence, loader.own_key(tile + kTilesAhead * stride));
-        }
-      }
-      if constexpr (kDuties & kLoadValues) {
-        loader.template load_keys<true>(shared.values[value_state.stage],
-                                        shared.value_signals.ring(), value_state, place,
-                                        work.kv_head);
-      }
-    }
+    if (!shared.work[slot].exists()) return;
+    visit(shared.work[slot]);
     reader.release(slot);
-    // Taking a job only when the last one's keys are under way keeps the blocks balanced.
-    if (kDuties & kLoadKeys && index_in_group() == 0) {
-      Scheduler{call, shared}.publish_next(reader.state);
-    }
     syncwarp();
   }
+}
+
+template <class Visitor>
+WAVEATTN_FN void for_each_step(const Call& call, Shared& shared, Visitor visit) {
+  for_each_job(shared, [&](const Work& work) {
+    const Route& route = work.route;
+#pragma unroll 1
+    for (int step = route.steps.begin; step < route.steps.end; step += call.tiling.stride) {
+      visit(work, step, route.at(call, step));
+    }
+  });
+}
+
+template <class Loader>
+WAVEATTN_FN void load_keys(const Call& call, Shared& shared, Loader loader) {
+  auto state = shared.key_signals.ring().start();
+  for_each_step(call, shared, [&](const Work& work, int step, Stop stop) {
+    if (kGeneral && lane_index() == 0) {
+      shared.note_of(state) = {call.tiling, stop, !work.unmasked.covers(keys_of(stop.tile))};
+    }
+    if (step == work.route.steps.begin) loader.begin_job();
+    loader.template load_keys<false>(shared.keys[state.stage], shared.key_signals.ring(), state,
+                                     work, stop.tile);
+    Scheduler{call, shared}.note_step(work.route.steps, step);
+  });
+}
+
+// A mask's slot comes free just before that of the values, so it holds them up little.
+template <class Loader>
+WAVEATTN_FN void load_values(const Call& call, Shared& shared, Loader loader) {
+  auto state = shared.value_signals.ring().start();
+  MaskLoader masks{call, shared};
+  for_each_step(call, shared, [&](const Work& work, int step, Stop stop) {
+    if (step == work.route.steps.begin) loader.begin_job();
+    if (Loader::kLoadsMasks && call.stages(stop)) masks.load(work, stop.tile);
+    loader.template load_keys<true>(shared.values[state.stage], shared.value_signals.ring(), state,
+                                    work, stop.tile);
+  });
+}
+
+template <class Loader>
+WAVEATTN_FN void load_queries(Shared& shared, Loader loader) {
+  auto next = shared.query_signals[0].ring().start();
+  for_each_job(shared, [&](const Work& work) {
+#pragma unroll 1
+    for (int group = 0; group < kRowGroups; ++group) {
+      auto state = next;
+      loader.load_queries(shared.queries[group], shared.query_signals[group].ring(), state, work,
+                          group);
+    }
+    next.step();
+  });
 }
 
 // Memory would idle for over a microsecond while a block sets up, which decode never makes good. A
@@ -87,18 +97,20 @@ WAVEATTN_FN void prefetch_first_tiles(const Call& call) {
 }
 
 WAVEATTN_FN void produce(const Call& call, Shared& shared) {
-  if (!call.uses_tma()) {
-    load_jobs<kLoadAll, GatherLoader>(call, shared);
+  const int duty = warp_index();
+  const auto load = [&](auto loader) {
+    if (duty == kLoadKeys) load_keys(call, shared, loader);
+    if (duty == kLoadValues) load_values(call, shared, loader);
+    if (duty == kLoadQueries) load_queries(shared, loader);
+  };
+  if (duty == kSchedule) {
+    if (lane_index() == 0) Scheduler{call, shared}.publish_the_rest();
+    syncwarp();
+  } else if (call.uses_tma()) {
+    load(TmaLoader{call});
+  } else if constexpr (kGeneral) {
+    load(GatherLoader{call});
     cp_async_wait_all();
-    return;
-  }
-  const int warp = warp_index();
-  if (warp == 0) {
-    load_jobs<kLoadKeys, TmaLoader>(call, shared);
-  } else if (warp == 1) {
-    load_jobs<kLoadValues, TmaLoader>(call, shared);
-  } else if (warp == 2) {
-    load_jobs<kLoadQueries, TmaLoader>(call, shared);
   }
 }
 

@@ -147,7 +147,7 @@ struct WorkWriter {
 #endif
 };
 
-// Thread 0 of a block runs this.
+// One thread of a block finds its jobs.
 struct Scheduler {
   const Call& call;
   Shared& shared;
@@ -159,14 +159,28 @@ struct Scheduler {
     find(blockIdx.x / kClusterSize, shared.work[0], kClusterSize > 1);
   }
 
-  // `state` is that of this thread's own reader, which saves registers. A writer is a lap ahead.
-  WAVEATTN_FN void publish_next(RingState<kWorkStages> state) const {
-    shared.work_ring().wait_empty(state.stage, state.phase + 1);
-    find(next_index(), shared.work[state.stage]);
-    shared.work_ring().arrive_full(state.stage);
+  WAVEATTN_FN void publish_the_rest() const {
+    auto state = RingState<kWorkStages>::producer();
+    for (u32 parity = 0; shared.work[state.stage].exists(); parity ^= 1) {
+      state.step();
+      shared.work_ring().wait_empty(state.stage, state.phase);
+      if (counter()) mbarrier_try_wait_parity_shared(&shared.job_wanted, parity);
+      find(next_index(), shared.work[state.stage]);
+      shared.work_ring().arrive_full(state.stage);
+    }
+  }
+
+  // The warp that loads keys calls this. A job that is drawn late keeps the blocks balanced, but
+  // finding it takes as long as a few tiles.
+  WAVEATTN_FN void note_step(Range steps, int step) const {
+    const int last_but_lead = steps.end - 1 - call.tiling.lead * call.tiling.stride;
+    const bool is_time = counter() && step == greater(steps.begin, last_but_lead);
+    mbarrier_arrive_if(is_time && lane_index() == 0, &shared.job_wanted);
   }
 
  private:
+  WAVEATTN_FN u64 counter() const { return call.args.prelude.job_counter; }
+
   // Describes job `index`, or the next one that has rows.
   WAVEATTN_FN void find(u32 index, Work& work, bool takes_any = false) const {
     for (;; index = next_index()) {
@@ -196,15 +210,14 @@ struct Scheduler {
   // result, since a job's arithmetic does not depend on its block.
   WAVEATTN_FN u32 next_index() const {
     static_assert(kClusterSize <= 2, "the relay serves a pair");
-    const u64 counter = call.args.prelude.job_counter;
     const u32 clusters = gridDim.x / kClusterSize;
     const auto draw = [&] {
       // The prelude zeroes the counter.
       wait_for_prior_kernel();
-      return clusters + atomicAdd(global_pointer<u32>(counter), 1u);
+      return clusters + atomicAdd(global_pointer<u32>(counter()), 1u);
     };
     forget_memory();
-    if (!counter) return shared.job_index + clusters;
+    if (!counter()) return shared.job_index + clusters;
     return kClusterSize == 1 ? draw() : shared.job_relay.share(draw);
   }
 };

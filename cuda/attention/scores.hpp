@@ -2,152 +2,153 @@
 #pragma once
 
 #include "common/scores.hpp"
+#include "cuda/attention/forms.hpp"
 #include "cuda/attention/hiding.hpp"
+#include "cuda/attention/mask_tile.hpp"
 
 namespace waveattn {
 
-// Each warp keeps its own 16 rows' terms in shared memory, and copies their entries of a dense mask
-// there a tile ahead. So none of this needs a barrier, or a register between tiles.
 class ScoreRules {
  public:
   WAVEATTN_FN ScoreRules(const Call& call, Shared& shared, int consumer)
-      : call_(call), args_(call.args), rows_(shared.staged_rows()), consumer_(consumer) {}
-
-  WAVEATTN_FN void begin_job(const Work& work) const {
-    if (!args_.mask.address && !args_.alibi_slopes.address) return;
-    const int half = lane_index() % 2;
-    const Row row(call_.tiling, work, consumer_, accumulator_row(half));
-    // A row that does not exist has the entries of one that does.
-    const RowTerms terms = {
-        row_address(args_.mask, work.sequence.batch, row.exists ? row.query : 0, row.head),
-        args_.alibi_slopes.address ? alibi_slope(args_, work.sequence, row.head) : 0,
-        Visibility(args_, work.sequence, false).position_of(row.query)};
-    // The quad must be done with the last job's terms, and then see these.
-    syncwarp();
-    if (lane_index() % 4 < 2) own_row(half).terms() = terms;
-    syncwarp();
+      : call_(call), args_(call.args), shared_(shared), consumer_(consumer) {
+    if (kMaskBytes > 0) mask_ring().arrive_empty_barriers(lane_index());
   }
 
-  // Starts to copy the entries that `apply` will need for the next tile.
-  WAVEATTN_FN void prepare(const Work& work, Stop next) const {
-    if (!next.is_masked || !is_staged(work, next)) return;
-    // The quad must have read the last tile's entries.
-    syncwarp();
-    by_entry_type([&]<class Entry>(Entry) {
-      constexpr int kBytes = kTileKeys * sizeof(Entry), kQuadBytes = 4 * sizeof(Chunk);
-      const int own = lane_index() % 4 * sizeof(Chunk);
+  // Takes up the tile in a slot of the keys, while its products are under way.
+  WAVEATTN_FN void look(const Work& work, RingState<kKeyStages> keys) {
+    note_ = shared_.note_of(keys);
+    note_.word = warp_uniform(note_.word);
+    slopes_ = {};
+    mask_row_ = 0;
+    if (note_.form() == kBiasedForm) mask_row_ = mask_tile().row_of(Probabilities::own_row());
+    if (!args_.alibi_slopes.address) return;
+    const RowPair rows(call_, work, consumer_);
+    const Visibility band(args_, work.sequence, false);
+    const int key = note_.stop().tile * kTileKeys + Scores::first_column();
 #pragma unroll
-      for (int half = 0; half < 2 && kBytes <= kStagedBytes; ++half) {
-        StagedRow& row = own_row(half);
-        const u64 from = row.terms().mask_address + (next.tile * u32{kBytes} + own);
-#pragma unroll
-        for (int at = 0; at < kBytes; at += kQuadBytes) {
-          if (at + kQuadBytes <= kBytes || at + own < kBytes) {
-            cp_async_16(row.bytes + own + at, from + at);
-          }
-        }
-      }
-    });
+    for (int half = 0; half < 2; ++half) {
+      slopes_.slope[half] = alibi_slope(args_, work.sequence, rows[half].head);
+      slopes_.offset[half] = band.position_of(rows[half].query) - key;
+    }
   }
 
-  WAVEATTN_FN void apply(Scores& scores, const Work& work, Stop stop) const {
-    // What the scores have yet to be multiplied by, which the first addition takes along.
-    float scale = call_.tiling.modifies_scores ? args_.scale : 1;
-    if (args_.softcap != 0) cap(scores), scale = 1;
-    if (args_.alibi_slopes.address) add_alibi(scores, stop, scale), scale = 1;
-    if (stop.is_masked && adds_mask(args_)) {
-      add_mask(scores, work, stop, scale);
-    } else if (scale != 1) {
-      scores.for_each([&](float& score, int, int) { score *= scale; });
+  WAVEATTN_FN Note note() const { return note_; }
+
+  // Returns whether the tile has a form of its own, and the softmax took it that way.
+  WAVEATTN_FN bool try_steady(Softmax& softmax, Scores& scores, Probabilities& p) {
+    const ScaledForm scaled = {args_.scale * kLog2E};
+    const int form = note_.form();
+    if (form == kCappedForm)
+      return softmax.try_steady(scores, p, CappedForm{scaled, call_.tiling.cap});
+    if (kMaskBytes >= kTileKeys * sizeof(u16) && form == kBiasedForm) {
+      wait_for_mask();
+      mask_tile().load(p, mask_row_);
+      if (!softmax.try_steady(scores, p, BiasedForm{{scaled}, p})) return false;
+      release_mask();
+      return true;
     }
-    if (!stop.is_masked) return;
-    if (args_.mask.address && !adds_mask(args_)) {
-      combine<u8>(scores, work, stop,
-                  [](float score, u8 keep) { return keep ? score : -kInfinity; });
-    }
+    if (form == kSlopedForm) return softmax.try_steady(scores, p, SlopedForm{{scaled}, slopes_});
+    return form == kScaledForm && softmax.try_steady(scores, p, scaled);
+  }
+
+  // Turns the products into scores, for any tile.
+  WAVEATTN_FN void apply(Scores& scores, const Work& work) {
+    const Stop stop = note_.stop();
+    if (call_.tiling.modifies_scores) modify(scores);
+    if (stop.is_masked && args_.mask.address) apply_mask(scores, work, stop);
+    if (stop.is_masked && call_.tiling.has_patterns) {
 #pragma unroll 1
-    for (const Pattern& pattern : args_.masks.patterns) {
-      if (pattern.entries.address)
-        hide_by_pattern(scores, pattern, call_, work, consumer_, stop.tile);
+      for (const Pattern& pattern : args_.masks.patterns) {
+        if (pattern.entries.address)
+          hide_by_pattern(scores, pattern, call_, work, consumer_, stop.tile);
+      }
     }
+    if (note_.at_edge()) hide_outside_band(scores, call_, work, consumer_, stop.tile);
   }
 
  private:
-  // The two rows of each eight lanes lie four apart, and so in different banks.
-  WAVEATTN_FN StagedRow& own_row(int half) const {
-    const int quad = lane_index() / 4, warp = consumer_ * 4 + warp_in_group();
-    return rows_[warp * 16 + half * 8 + quad % 2 * 4 + quad / 2];
+  WAVEATTN_FN MaskTile mask_tile() const { return {call_, shared_, consumer_}; }
+  WAVEATTN_FN RingBuffer<1, kGroupWarps> mask_ring() const {
+    return shared_.mask_signals[consumer_].ring();
+  }
+  WAVEATTN_FN void wait_for_mask() const { mask_ring().consumer_wait_for_full({0, mask_phase_}); }
+
+  WAVEATTN_FN void release_mask() {
+    // Every lane must have read its entries.
+    syncwarp();
+    mask_ring().consumer_signal_empty(0, lane_index());
+    ++mask_phase_;
   }
 
-  template <class Visitor>
-  WAVEATTN_FN void by_entry_type(Visitor visit) const {
-    const int bytes = size_of(args_.mask_dtype);
-    bytes == sizeof(u16) ? visit(u16{}) : bytes == sizeof(u8) ? visit(u8{}) : visit(float{});
-  }
-
-  WAVEATTN_FN bool is_staged(const Work& work, Stop stop) const {
-    return kStagedBytes > 0 && call_.tiling.stages_mask &&
-           keys_of(stop.tile).end <= warp_uniform(work.sequence.keys.count);
+  WAVEATTN_FN void modify(Scores& scores) const {
+    if (args_.softcap != 0) {
+      cap(scores);
+    } else {
+      scores.for_each([&](float& score, int, int) { score *= args_.scale; });
+    }
+    if (!args_.alibi_slopes.address) return;
+    scores.for_each([&](float& score, int half, int step) {
+      score -= slopes_.slope[half] * slopes_.distance(half, step);
+    });
   }
 
   // Scores are mostly far below the cap, and then no lane needs the exponential form.
   WAVEATTN_FN void cap(Scores& scores) const {
-    const float cap = args_.softcap, inverse = fast_reciprocal(cap);
-    float largest[2] = {0, 0};
-    scores.for_each([&](float& score, int half, int) {
-      score *= args_.scale;
-      largest[half] = float_max(largest[half], float_abs(score));
+    const CapSeries& series = call_.tiling.cap;
+    float largest[4] = {};
+    scores.for_each([&](float& product, int half, int step) {
+      float& own = largest[2 * half + step % 2];
+      own = float_max(own, float_abs(product));
     });
-    if (any_lane(float_max(largest[0], largest[1]) * inverse >= kSoftCapSeriesLimit)) {
-      scores.for_each([&](float& score, int, int) { score = soft_cap(score, cap, inverse); });
-    } else {
-      scores.for_each([&](float& score, int, int) { score = soft_cap_by_series(score, inverse); });
-    }
-  }
-
-  WAVEATTN_FN void add_alibi(Scores& scores, Stop stop, float scale) const {
-    const RowTerms rows[2] = {own_row(0).terms(), own_row(1).terms()};
-    const int key = keys_of(stop.tile).begin + Scores::first_column();
-    scores.for_each([&](float& score, int half, int step) {
-      const float distance = Visibility::distance(rows[half].position, key, step);
-      score = fmaf(score, scale, -rows[half].alibi_slope * distance);
-    });
-  }
-
-  WAVEATTN_FN void add_mask(Scores& scores, const Work& work, Stop stop, float scale) const {
-    if (args_.mask_dtype == DType::kF32) {
-      combine<float>(scores, work, stop,
-                     [&](float score, float bias) { return fmaf(score, scale, bias); });
-    } else {
-      combine<u16>(scores, work, stop, [&](float score, u16 bias) {
-        return fmaf(score, scale, widen_half(bias, kDtype));
+    const float top =
+        float_max(float_max(largest[0], largest[1]), float_max(largest[2], largest[3]));
+    if (!any_lane(top * top >= series.limit)) {
+      const CapSeries natural = {series.c0 * kLn2, series.c1 * kLn2, series.c2 * kLn2,
+                                 series.c3 * kLn2};
+      return scores.for_each([&](float& product, int, int) {
+        const float y = product * product;
+        product *= natural.c0 + y * (natural.c1 + y * (natural.c2 + y * natural.c3));
       });
     }
+    const float inverse = fast_reciprocal(args_.softcap);
+    scores.for_each([&](float& product, int, int) {
+      product = soft_cap(product * args_.scale, args_.softcap, inverse);
+    });
   }
 
-  // Replaces each score with `with(score, its entry in the mask)`. A key that does not exist has
-  // the entry of one that does, and the band hides it.
-  template <class Entry, class With>
-  WAVEATTN_FN void combine(Scores& scores, const Work& work, Stop stop, With with) const {
-    if (kTileKeys * sizeof(Entry) <= kStagedBytes && is_staged(work, stop)) {
-      cp_async_wait_all();
-      // Each lane has copied entries for the others of its quad.
-      syncwarp();
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const u8* row = own_row(half).bytes + Scores::first_column() * sizeof(Entry);
-#pragma unroll
-        for (int i = 0; i < Scores::kPerRow; i += 2) {
-          const auto [low, high] = load_pair<Entry>(row + Scores::column_step(i) * sizeof(Entry));
-          scores.at(half, i) = with(scores.at(half, i), low);
-          scores.at(half, i + 1) = with(scores.at(half, i + 1), high);
-        }
-      }
-      return;
+  WAVEATTN_FN void apply_mask(Scores& scores, const Work& work, Stop stop) {
+    const auto add = [](float score, float bias) { return score + bias; };
+    if (args_.mask_dtype == DType::kBool) {
+      combine<u8>(scores, work, stop,
+                  [](float score, u32 keep) { return keep ? score : -kInfinity; });
+    } else if (args_.mask_dtype == DType::kF32) {
+      combine<float>(scores, work, stop, add);
+    } else {
+      combine<u16>(scores, work, stop, add);
     }
-    const int key = keys_of(stop.tile).begin + Scores::first_column(),
+  }
+
+  WAVEATTN_FN static u32 value_of(u8 entry) { return entry; }
+  WAVEATTN_FN static float value_of(u16 entry) { return widen_half(entry, kDtype); }
+  WAVEATTN_FN static float value_of(float entry) { return entry; }
+
+  // Replaces each score with `with(score, its entry in the mask)`. Rows and keys that do not exist
+  // get some entry, and are dropped or hidden later.
+  template <class Entry, class With>
+  WAVEATTN_FN void combine(Scores& scores, const Work& work, Stop stop, With with) {
+    if (kTileKeys * sizeof(Entry) <= kMaskBytes && call_.stages(stop)) {
+      wait_for_mask();
+      mask_tile().combine<Entry>(scores, with);
+      return release_mask();
+    }
+    const RowPair rows(call_, work, consumer_);
+    const auto start_of = [&](const Row& row) {
+      return row_address(args_.mask, work.sequence.batch, row.exists ? row.query : 0, row.head);
+    };
+    const int key = stop.tile * kTileKeys + Scores::first_column(),
               count = work.sequence.keys.count;
-    const u64 start[2] = {own_row(0).terms().mask_address, own_row(1).terms().mask_address};
+    const u64 start[2] = {start_of(rows[0]), start_of(rows[1])};
     const i64 stride = args_.mask.element;
     if (stride == sizeof(Entry) && keys_of(stop.tile).end <= count) {
       const u64 offset = byte_offset(key, sizeof(Entry));
@@ -178,24 +179,21 @@ class ScoreRules {
 #pragma unroll
       for (int n = 0; n < count; ++n) {
         float& score = scores.at(n % 2, (first + n) / 2);
-        score = pinned(with(score, entries[n]));
+        score = pinned(with(score, value_of(entries[n])));
       }
       scheduling_fence();
     }
   }
 
-  template <class Entry>
-  WAVEATTN_FN static auto load_pair(const u8* address) {
-    struct alignas(2 * sizeof(Entry)) Pair {
-      Entry low, high;
-    };
-    return *reinterpret_cast<const Pair*>(address);
-  }
-
   const Call& call_;
   const AttentionArgs& args_;
-  StagedRow* rows_;
+  Shared& shared_;
   int consumer_;
+  u32 mask_phase_ = 0;
+  // Of the present tile.
+  Note note_;
+  Slopes slopes_;
+  int mask_row_;
 };
 
 }  // namespace waveattn

@@ -27,8 +27,8 @@ constexpr int kValueStages = WAVEATTN_VALUE_STAGES;
 constexpr bool kQueriesInRegisters = WAVEATTN_QUERIES_IN_REGISTERS;
 // Whether it takes any strides and page size, and can modify scores.
 constexpr bool kGeneral = WAVEATTN_GENERAL;
-// What it copies ahead of each row of a dense mask, for one tile.
-constexpr int kStagedBytes = WAVEATTN_STAGED_BYTES;
+// The room that it has for a row of a tile of the dense mask.
+constexpr int kMaskBytes = WAVEATTN_MASK_BYTES;
 // Whether a chunk of ones follows each row of values, so that the product sums the weights too.
 constexpr bool kOnesColumn = WAVEATTN_ONES_COLUMN;
 static_assert(!kGeneral || (kClusterSize == 1 && !kLatent), "these load with TMA alone");
@@ -61,10 +61,18 @@ struct PanelMaps {
 
 struct TensorMaps {
   PanelMaps q, k, v;
+  TensorMap mask;
 };
 
 // TMA writes this many chunks of each row.
 WAVEATTN_FN int chunks_of(int head_dim) { return divide_up(head_dim, kChunkColumns); }
+
+// The tile of keys that a job visits at one of its steps.
+struct Stop {
+  int tile;
+  // Whether a mask has anything to say of it.
+  bool is_masked;
+};
 
 struct Call {
   const TensorMaps& maps;
@@ -72,6 +80,10 @@ struct Call {
   const Tiling& tiling;
 
   WAVEATTN_FN bool uses_tma() const { return !kGeneral || tiling.box_keys > 0; }
+  // Whether the tile's entries of the dense mask pass through shared memory.
+  WAVEATTN_FN bool stages(Stop stop) const {
+    return kMaskBytes > 0 && tiling.stages_mask && stop.is_masked;
+  }
 };
 
 // This block's place among the rows of a job. A cluster's blocks have the same tokens if the host
@@ -99,11 +111,22 @@ struct BlockPlace {
 
 WAVEATTN_FN Range keys_of(int tile) { return {tile * kTileKeys, (tile + 1) * kTileKeys}; }
 
-// The tile of keys that a job visits at one of its steps.
-struct Stop {
-  int tile;
-  // Whether a mask has anything to say of it.
-  bool is_masked;
+// What a general kernel's consumers are told of a tile, beside its keys. Every branch between two
+// turns costs, so the producer works it out.
+struct Note {
+  u32 word;
+
+  Note() = default;
+  WAVEATTN_FN Note(const Tiling& tiling, Stop stop, bool at_edge)
+      : word(stop.tile << 5 | at_edge << 4 | stop.is_masked << 3 |
+             (at_edge          ? kNoForm
+              : stop.is_masked ? tiling.masked_form
+                               : tiling.whole_form)) {}
+
+  WAVEATTN_FN Stop stop() const { return {static_cast<int>(word >> 5), (word & 8) != 0}; }
+  // Whether the band hides any of it.
+  WAVEATTN_FN bool at_edge() const { return word & 16; }
+  WAVEATTN_FN int form() const { return word & 7; }
 };
 
 // Which tile each of a job's steps visits. In a plain kernel the steps are the tiles.
@@ -193,20 +216,8 @@ struct Handoff {
   float4 softmax[kGroupThreads];
 };
 
-// What a general kernel keeps for each row.
-struct alignas(16) RowTerms {
-  u64 mask_address;
-  float alibi_slope;
-  int position;
-};
-
-// The terms also keep the entries of neighbouring rows out of each other's banks.
-struct alignas(16) StagedRow {
-  u8 bytes[kStagedBytes + sizeof(RowTerms)];
-
-  WAVEATTN_FN RowTerms& terms() { return *reinterpret_cast<RowTerms*>(bytes + kStagedBytes); }
-};
-
+// The tiles of the mask follow this, if the call stages it. Otherwise their room is left to the L1
+// cache, through which all that is gathered must pass.
 struct Shared {
   QueryTile queries[kRowGroups];
   KeyTile keys[kKeyStages];
@@ -214,26 +225,28 @@ struct Shared {
 #if WAVEATTN_LATENT
   Handoff handoff;
 #endif
-#if WAVEATTN_GENERAL
-  StagedRow rows[kConsumers * kGroupRows];
-  WAVEATTN_FN StagedRow* staged_rows() { return rows; }
-#else
-  WAVEATTN_FN StagedRow* staged_rows() { return nullptr; }
-#endif
   Work work[kWorkStages];
   RingSignals<1, 1> query_signals[kRowGroups];
   RingSignals<kKeyStages, kRowGroups, kClusterSize> key_signals;
   RingSignals<kValueStages, kConsumers, kClusterSize> value_signals;
+  // Each warp releases these by itself.
+  RingSignals<1, kGroupWarps> mask_signals[kConsumers];
+  Mbarrier job_wanted;
   Mbarrier work_signals[2 * kWorkStages];
   PairRelay job_relay;
   // The scheduler's own.
   u32 job_index;
+  // For two laps of the keys, so that one can be written before its slot is empty.
+  Note notes[2][kKeyStages];
 
+  WAVEATTN_FN Note& note_of(RingState<kKeyStages> keys) {
+    return notes[keys.phase % 2][keys.stage];
+  }
   WAVEATTN_FN WorkRing work_ring() { return WorkRing(work_signals); }
 };
-static_assert(sizeof(Shared) == WAVEATTN_SHARED_BYTES);
+static_assert(sizeof(Shared) + kConsumers * kGroupRows * kMaskBytes == WAVEATTN_SHARED_BYTES);
 
-// Takes a block's jobs in order. Every thread that has one releases each job.
+// Takes a block's jobs in order. Every thread but the scheduler's warp releases each job.
 struct WorkReader {
   Shared& shared;
   RingState<kWorkStages> state = RingState<kWorkStages>::consumer();

@@ -6,22 +6,26 @@
 
 namespace waveattn {
 
-// Sets each pair of weights to `exp2(exponents_of(scores, half))`, and shows each rounded pair to
-// `count`.
+// Sets each pair of weights to the `exp2` of what `form` makes of its scores, and shows each
+// rounded pair to `count`. A form works in two stages: `begin(scores, half, i)`, and `end(scores,
+// half, begun)`.
 //
 // Pairs go through the stages one behind another. The compiler would bunch like instructions
 // together, which is 6% slower beside another warp group's products on an H100. The last stage is
 // written first, which frees its registers in time: otherwise ptxas may add a move to each step.
-template <class ExponentsOf, class Count>
-WAVEATTN_FN void exponentiate(Scores& scores, Probabilities& p, ExponentsOf exponents_of,
-                              Count count) {
+template <class Form, class Count>
+WAVEATTN_FN void exponentiate(Scores& scores, Probabilities& p, Form& form, Count count) {
   // A pair is two neighbours in a row, and the rows alternate.
   constexpr int kPairs = Scores::kPerRow;
+  decltype(form.begin({}, 0, 0)) begun[kPairs];
   float2 pending[kPairs];
   const auto exists = [](int pair) { return 0 <= pair && pair < kPairs; };
   const auto rounded = [&](int pair) -> u32& { return p.pair(pair % 2, pair / 2 * 2); };
+  const auto scores_of = [&](int pair) {
+    return float2{scores.at(pair % 2, pair / 2 * 2), scores.at(pair % 2, pair / 2 * 2 + 1)};
+  };
 #pragma unroll
-  for (int step = 0; step < kPairs + 4; ++step) {
+  for (int step = -1; step < kPairs + 4; ++step) {
     if (const int pair = step - 4; exists(pair)) count(pinned(rounded(pair)), pair % 2);
     if (const int pair = step - 3; exists(pair)) {
       rounded(pair) = pinned(pack_halves(pinned(pending[pair].x), pinned(pending[pair].y), kDtype));
@@ -30,14 +34,36 @@ WAVEATTN_FN void exponentiate(Scores& scores, Probabilities& p, ExponentsOf expo
       pending[pair] = {pinned(fast_exp2(pending[pair].x)), pinned(fast_exp2(pending[pair].y))};
     }
     if (const int pair = step; exists(pair)) {
-      const int half = pair % 2, i = pair / 2 * 2;
-      const float2 exponents =
-          exponents_of(float2{scores.at(half, i), scores.at(half, i + 1)}, half);
-      pending[pair] = {pinned(exponents.x), pinned(exponents.y)};
+      pending[pair] = pinned(form.end(scores_of(pair), pair % 2, begun[pair]));
+    }
+    if (const int pair = step + 1; exists(pair)) {
+      begun[pair] = form.begin(scores_of(pair), pair % 2, pair / 2 * 2);
     }
     if (exists(step - 1)) scheduling_fence();
   }
 }
+
+// The form `score * scale + shift`. The softmax sets the shifts, and others build on it.
+struct ScaledForm {
+  float scale;
+  float shift[2];
+
+  WAVEATTN_FN int begin(float2, int, int) const { return 0; }
+  WAVEATTN_FN float2 end(float2 scores, int half, int) const {
+    return {fmaf(scores.x, scale, shift[half]), fmaf(scores.y, scale, shift[half])};
+  }
+  // Whether it was right for all the scores that it has been given.
+  WAVEATTN_FN bool held() const { return true; }
+};
+
+// Subtracting before scaling keeps huge scores exact.
+struct CentredForm : ScaledForm {
+  float max[2];
+
+  WAVEATTN_FN float2 end(float2 scores, int half, int) const {
+    return ScaledForm::end({scores.x - max[half], scores.y - max[half]}, half, 0);
+  }
+};
 
 // P is `exp(score - max)`, where `max` need not be the row's true maximum: any score will do as
 // long as no weight overflows. So most tiles keep the maximum that they find, with no search and no
@@ -60,35 +86,34 @@ class Softmax {
 
   // Fills `p`, and brings `output` into their units.
   WAVEATTN_FN void update(Scores& scores, Probabilities& p, Output& output) {
-    const auto scaled = [&](float2 pair, float bias) {
-      return float2{fmaf(pair.x, scale_log2_, bias), fmaf(pair.y, scale_log2_, bias)};
-    };
-    if (is_steady_ && try_steady(scores, p, scaled, [] { return true; })) return;
+    if (try_steady(scores, p, ScaledForm{scale_log2_})) return;
     update_max(scores, output);
-    // Subtracting before scaling keeps huge scores exact.
-    const float max[2] = {finite_max(0), finite_max(1)};
-    const auto exponents_of = [&](float2 pair, int half) {
-      return float2{fmaf(pair.x - max[half], scale_log2_, kWeightShift),
-                    fmaf(pair.y - max[half], scale_log2_, kWeightShift)};
-    };
-    exponentiate(scores, p, exponents_of, [&](u32 pair, int half) {
+    CentredForm form = {{scale_log2_, {kWeightShift, kWeightShift}},
+                        {finite_max(0), finite_max(1)}};
+    exponentiate(scores, p, form, [&](u32 pair, int half) {
       if (!kOnesColumn) sum_[half] += sum_of_pair(pair, kDtype);
     });
   }
 
-  // A steady `update` that caps the dot products on the way, in the time that the exponentials take
-  // anyway. Returns whether that did, and otherwise has changed only `p`.
-  WAVEATTN_FN bool try_capped(Scores& products, Probabilities& p, const CapSeries& cap) {
-    float largest = 0;
-    const auto capped = [&](float2 pair, float bias) {
-      const float2 y = {pair.x * pair.x, pair.y * pair.y};
-      largest = pinned(max_of_three(largest, y.x, y.y));
-      const auto factor = [&](float y) {
-        return cap.c0 + y * (cap.c1 + y * (cap.c2 + y * cap.c3));
-      };
-      return float2{fmaf(pair.x, factor(y.x), bias), fmaf(pair.y, factor(y.y), bias)};
-    };
-    return is_steady_ && try_steady(products, p, capped, [&] { return largest < cap.limit; });
+  // Keeps the maximum. Returns whether the weights will do, and counts them if so.
+  template <class Form>
+  WAVEATTN_FN bool try_steady(Scores& scores, Probabilities& p, Form form) {
+    if (!is_steady_) return false;
+    form.shift[0] = fmaf(-max_[0], scale_log2_, kWeightShift);
+    form.shift[1] = fmaf(-max_[1], scale_log2_, kWeightShift);
+    if constexpr (kOnesColumn) {
+      u32 largest = 0;
+      exponentiate(scores, p, form, [&](u32 pair, int) { largest = max_of_pairs(largest, pair); });
+      // A NaN fails too, since it may hide the other row's overflow.
+      return !any_lane(!(sum_of_pair(largest, kDtype) <= kLargestWeight) || !form.held());
+    }
+    float sum[2] = {-0.f, -0.f};
+    exponentiate(scores, p, form,
+                 [&](u32 pair, int half) { sum[half] += sum_of_pair(pair, kDtype); });
+    if (any_lane(float_max(sum[0], sum[1]) > kLargestWeight || !form.held())) return false;
+    sum_[0] += sum[0];
+    sum_[1] += sum[1];
+    return true;
   }
 
   WAVEATTN_FN float4 state() const { return {max_[0], max_[1], sum_[0], sum_[1]}; }
@@ -126,28 +151,6 @@ class Softmax {
   static constexpr float kLargestFusedMax = 1024;
 
   WAVEATTN_FN float finite_max(int half) const { return max_[half] == -kInfinity ? 0 : max_[half]; }
-
-  // Returns whether the weights will do, and counts them if so.
-  template <class Biased, class IsValid>
-  WAVEATTN_FN bool try_steady(Scores& scores, Probabilities& p, Biased biased, IsValid is_valid) {
-    const float bias[2] = {fmaf(-max_[0], scale_log2_, kWeightShift),
-                           fmaf(-max_[1], scale_log2_, kWeightShift)};
-    const auto exponents_of = [&](float2 pair, int half) { return biased(pair, bias[half]); };
-    if constexpr (kOnesColumn) {
-      u32 largest = 0;
-      exponentiate(scores, p, exponents_of,
-                   [&](u32 pair, int) { largest = max_of_pairs(largest, pair); });
-      // A NaN fails too, since it may hide the other row's overflow.
-      return !any_lane(!(sum_of_pair(largest, kDtype) <= kLargestWeight) || !is_valid());
-    }
-    float sum[2] = {-0.f, -0.f};
-    exponentiate(scores, p, exponents_of,
-                 [&](u32 pair, int half) { sum[half] += sum_of_pair(pair, kDtype); });
-    if (any_lane(float_max(sum[0], sum[1]) > kLargestWeight || !is_valid())) return false;
-    sum_[0] += sum[0];
-    sum_[1] += sum[1];
-    return true;
-  }
 
   WAVEATTN_FN void update_max(Scores& scores, Output& output) {
     // Two chains a row halve the latency.

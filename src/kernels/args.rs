@@ -59,14 +59,24 @@ shared_constants! {
     SPLIT_ROW_MULTIPLE: i32 = 8;
     /// The workgroup size of the merge and append kernels.
     UTILITY_THREADS: u32 = 128;
+    /// A sequence with more queries is a prompt, which is bound by arithmetic and not by memory.
+    MOST_DECODE_QUERIES: u64 = 16;
     /// The threads that make a [`Deal`], each with one unit at a time.
     DEAL_THREADS: u32 = 256;
     /// The threads of a survey for each strip of keys: a wave for each of eight runs of rows.
     SURVEY_STRIP_THREADS: u32 = 256;
-    /// The strips that Hopper surveys side by side. A Radeon takes one at a time.
-    HOPPER_SURVEY_STRIPS: u32 = 4;
+    MOST_SURVEY_STRIPS: u32 = 4;
     /// A list of tiles numbers them below this.
     MOST_LISTED_TILES: u32 = 0xffff;
+    /// What Hopper's steady softmax makes of a tile's dot products: they are its scores, or lack only the
+    /// scale, or that and one of the softcap, ALiBi and a staged mask of 16 bits. A tile with no form
+    /// has its scores worked out first.
+    BARE_FORM: i32 = 0;
+    SCALED_FORM: i32 = 1;
+    CAPPED_FORM: i32 = 2;
+    SLOPED_FORM: i32 = 3;
+    BIASED_FORM: i32 = 4;
+    NO_FORM: i32 = 5;
     /// The columns that one thread of Hopper's merge makes.
     MERGED_COLUMNS: u32 = 4;
     /// The lanes that share their splits. With more, a warp would use half of each sector.
@@ -177,6 +187,8 @@ shared_structs! {
         job_counter: u64,
         tile_rows: i32,
         tile_keys: i32,
+        /// Of a survey's workgroup. They hold no more than 32 tiles.
+        strips: i32,
     }
 
     /// A division of a ragged batch by its real lengths, which the device makes. Each unit is one job,
@@ -206,7 +218,7 @@ shared_structs! {
     }
 
     /// The scale, the softcap and `log2(e)` in one: for a dot product `d` whose square `y` is below
-    /// `limit`, all three give `d * (c0 + c1 y + c2 y² + c3 y³)`. A call that cannot use it has zeros.
+    /// `limit`, they give `d * (c0 + c1 y + c2 y² + c3 y³)`. A call that cannot use it has zeros.
     struct CapSeries {
         c0: f32,
         c1: f32,
@@ -232,6 +244,8 @@ shared_structs! {
         splits: Divisor,
         /// From one of a job's steps to the next: `splits` if those take the tiles in turn, or 1.
         stride: i32,
+        /// A block draws its next job when the keys of this many steps are still to be asked for.
+        lead: i32,
         query_tiles: Divisor,
         head_packs: Divisor,
         heads_per_kv_head: Divisor,
@@ -247,10 +261,16 @@ shared_structs! {
         evicts_keys_first: i32,
         /// Nonzero if a job's number should tell its first tile of keys. It only steers a prefetch.
         starts_at_first_key: i32,
-        /// Nonzero if the dense mask's rows can be copied 16 bytes at a time, and a tile of them fits.
+        /// Nonzero if TMA copies the dense mask's tiles.
         stages_mask: i32,
         /// Nonzero if softmax cannot take the bare dot products.
         modifies_scores: i32,
+        /// As in `common/masks.hpp`.
+        has_patterns: i32,
+        has_key_mask: i32,
+        /// The form of a tile inside the band that no mask touches, and of one that a mask does.
+        whole_form: i32,
+        masked_form: i32,
         cap: CapSeries,
     }
 

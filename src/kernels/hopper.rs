@@ -33,8 +33,8 @@ pub struct Variant {
     pub ones_column: bool,
     pub queries_in_registers: bool,
     pub general: bool,
-    /// What a general kernel copies ahead of each row of a dense mask, or 0 to read it in place.
-    pub staged_bytes: u32,
+    /// The room for a row of a tile of the dense mask. Tiles that do not fit are read in place.
+    pub mask_bytes: u32,
     /// Whether V is the first columns of K. Both consumers then have the same 64 rows.
     pub latent: bool,
     /// The blocks that take each job together, and multicast its keys and values to each other.
@@ -60,7 +60,7 @@ impl Variant {
         self.rows() * self.output_columns() * 4 + self.consumers * GROUP_THREADS * 16
     }
 
-    /// The tiles, and a last kilobyte for the jobs and signals. The kernel asserts it.
+    /// The tiles, and a kilobyte for the jobs and signals. The kernel asserts it.
     fn shared_bytes(&self) -> u32 {
         let [key, value] = [self.head_dim, self.output_columns()]
             .map(|columns| 2 * columns.next_multiple_of(PANEL_COLUMNS));
@@ -69,9 +69,15 @@ impl Variant {
             true => GROUP_ROWS * self.tile_keys * 2 + GROUP_THREADS * 16,
             false => self.value_stages * self.tile_keys * value,
         };
-        // Each has 16 more bytes, for what modifies its scores.
-        let staged_rows = u32::from(self.general) * self.rows() * (self.staged_bytes + 16);
-        (self.rows() + self.key_stages * self.tile_keys) * key + values + staged_rows + 1024
+        (self.rows() + self.key_stages * self.tile_keys) * key
+            + values
+            + 1024
+            + self.mask_tile_bytes()
+    }
+
+    /// What a launch need not ask for unless it copies a mask.
+    pub fn mask_tile_bytes(&self) -> u32 {
+        self.rows() * self.mask_bytes
     }
 }
 
@@ -117,7 +123,7 @@ fn variants() -> Vec<Variant> {
         ones_column: head_dim <= 128,
         queries_in_registers: head_dim <= 128,
         general: false,
-        staged_bytes: 0,
+        mask_bytes: 0,
         latent: false,
         cluster_size: 1,
     };
@@ -129,14 +135,14 @@ fn variants() -> Vec<Variant> {
     };
     let general = |head_dim, stages| Variant {
         general: true,
-        staged_bytes: 256,
+        mask_bytes: 256,
         ones_column: false,
         ..prefill(head_dim, 64, stages)
     };
     // The shapes of prefill, with as many stages as the mask leaves room for.
-    let masked = |head_dim, tile_keys, stages, staged_bytes| Variant {
+    let masked = |head_dim, tile_keys, stages, mask_bytes| Variant {
         general: true,
-        staged_bytes,
+        mask_bytes,
         ..prefill(head_dim, tile_keys, stages)
     };
     // Small heads leave registers for a third consumer, which hides more of softmax.
@@ -200,7 +206,7 @@ fn variants() -> Vec<Variant> {
             head_dim_v: MOST_VALUE_COLUMNS,
             consumers: 1,
             tile_keys: 32,
-            staged_bytes: 128,
+            mask_bytes: 128,
             ..general(576, 2)
         },
     ]

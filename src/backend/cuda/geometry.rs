@@ -1,12 +1,8 @@
 //! How one kernel covers a problem: its jobs, their order and its workspace. Pure functions.
 
-use std::f64::consts::LOG2_E;
-
-use crate::backend::gpu::select::modifies_scores;
+use super::forms::with_forms;
 use crate::backend::gpu::{Blocks, Jobs, Prelude, Sizes, Tile};
-use crate::kernels::args::{
-    CapSeries, Divisor, FAR, SOFT_CAP_SERIES_LIMIT, TANH_TERM1, TANH_TERM2, TANH_TERM3, Tiling,
-};
+use crate::kernels::args::{Divisor, FAR, MOST_DECODE_QUERIES, Tiling};
 use crate::kernels::hopper::{GROUP_ROWS, Variant};
 use crate::kernels::table::Kernel;
 use crate::problem::Problem;
@@ -22,11 +18,11 @@ const JOB_OVERHEAD: f64 = 1.0;
 const MERGE_OVERHEAD: f64 = 3.0;
 const MERGED_BYTES_PER_UNIT: f64 = 1e6;
 
-/// A deal pays for its two launches where a job could otherwise take this long. It makes no more than
-/// about so many jobs for each block.
+/// A deal pays for its two launches where a job could otherwise take this long.
 const LEAST_DEALT_TIME: f64 = 16.0;
-const MOST_SHARES_PER_BLOCK: u64 = 4;
-const MOST_DECODE_QUERIES: u64 = 16;
+
+/// Finding a job takes about as long as this many tiles.
+const LEAD_STEPS: i32 = 2;
 
 /// A call is small if it has one round of jobs, none with more tiles than this.
 const SMALL_TILES: u64 = 8;
@@ -39,6 +35,7 @@ pub struct Geometry {
     /// Where in the workspace long jobs flush their sums, if there are any.
     pub flush_offset: Option<usize>,
     pub flush_steps: u32,
+    pub mask_tile_bytes: u32,
     /// A rough time, in the cost model's unit.
     pub estimate: f64,
     /// Whether its time is mostly latency.
@@ -122,10 +119,11 @@ impl Geometry {
             }
             _ => load.tiles,
         };
+        // An even batch is split as it would have been. Where that is not at all, finer shares than
+        // these cost more in partial results than they gain.
         let shares = match (most_tiles / even_splits) as f64 * load.tile_time >= LEAST_DEALT_TIME {
-            true => {
-                (load.jobs * even_splits).min(MOST_SHARES_PER_BLOCK * load.clusters) / head_packs
-            }
+            true if even_splits > 1 => load.jobs * even_splits / head_packs,
+            true => load.jobs.min(3 * load.clusters / 2).div_ceil(head_packs),
             false => 1,
         };
         Prelude::add_to(&mut jobs, problem, &tile, shares);
@@ -179,12 +177,8 @@ impl Geometry {
                 box_keys: box_keys(problem, variant.tile_keys).unwrap_or(0) as i32,
                 evicts_keys_first: (reads_keys_once && is_brief(problem, &sizes, device)).into(),
                 starts_at_first_key: starts_at_first_key.into(),
-                cap: cap_series(problem),
-                modifies_scores: modifies_scores(problem).into(),
-                stages_mask: (layouts.mask.is_some()
-                    && tile.keys * args.mask_dtype.size() as u32 <= variant.staged_bytes)
-                    .into(),
-                ..Tiling::default()
+                lead: LEAD_STEPS,
+                ..with_forms(problem, variant)
             },
             blocks: Blocks {
                 count: blocks as u32,
@@ -193,6 +187,7 @@ impl Geometry {
                 is_dependent: false,
             },
             flush_steps,
+            mask_tile_bytes: variant.mask_tile_bytes(),
             flush_offset: flushes
                 .then(|| jobs.reserve(blocks as usize * variant.flush_bytes() as usize)),
             estimate: load.time(even_splits),
@@ -243,34 +238,6 @@ pub fn box_keys(problem: &Problem, tile_keys: u32) -> Option<u32> {
         .rev()
         .map(|multiple| multiple * BOX_KEYS_MULTIPLE)
         .find(|&keys| tile_keys.is_multiple_of(keys) && page_size.is_multiple_of(keys))
-}
-
-/// For a call with a softcap and no ALiBi, whose terms `f32` can hold.
-fn cap_series(problem: &Problem) -> CapSeries {
-    let (scale, cap) = (
-        f64::from(problem.args.scale),
-        f64::from(problem.args.softcap),
-    );
-    let ratio = (scale / cap).powi(2);
-    let term = |n, of_tanh| (scale * LOG2_E * f64::from(of_tanh) * ratio.powi(n)) as f32;
-    let [c0, c1, c2, c3] = [
-        term(0, 1.0),
-        term(1, TANH_TERM1),
-        term(2, TANH_TERM2),
-        term(3, TANH_TERM3),
-    ];
-    let limit = (f64::from(SOFT_CAP_SERIES_LIMIT).powi(2) / ratio) as f32;
-    let fits = [c0, c1, c2, c3, limit].iter().all(|term| term.is_normal());
-    match fits && problem.layouts.alibi_slopes.is_none() {
-        true => CapSeries {
-            c0,
-            c1,
-            c2,
-            c3,
-            limit,
-        },
-        false => CapSeries::default(),
-    }
 }
 
 /// The keys from one flush to the next. Tensor cores lose up to 2⁻²⁶ of a sum on each key, and on this

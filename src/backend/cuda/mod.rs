@@ -1,6 +1,7 @@
 //! NVIDIA Hopper GPUs, through the CUDA driver.
 
 mod driver;
+mod forms;
 mod geometry;
 mod planner;
 mod tensor_map;

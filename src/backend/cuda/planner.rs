@@ -2,11 +2,12 @@
 
 use super::driver::Hopper;
 use super::geometry::{Geometry, box_keys};
-use super::tensor_map::{PanelMaps, Source, is_wide, out_is_wide};
+use super::tensor_map::{Source, TensorMaps, out_is_wide};
 use crate::backend::Handle;
 use crate::backend::gpu::{Architecture, Blocks, Entry, Function, Jobs, parameter};
 use crate::kernels::args::{
-    AttentionArgs, HOPPER_SURVEY_STRIPS, MERGED_COLUMNS, MOST_MERGE_LANES, Rows, UTILITY_THREADS,
+    AttentionArgs, MERGED_COLUMNS, MOST_MERGE_LANES, MOST_SURVEY_STRIPS, NO_FORM, Rows,
+    UTILITY_THREADS,
 };
 use crate::kernels::hopper::{MOST_VALUE_COLUMNS, TABLE, Variant};
 use crate::kernels::table::Kernel;
@@ -22,7 +23,7 @@ impl Architecture for Hopper {
     /// attention leaves idle, and queue there: 1 µs on an H100. So a multiprocessor's fair share
     /// of the blocks claims this much in all, which is nearly half of what it has.
     const MERGE_SHARED_BYTES: u32 = 100 << 10;
-    const SURVEY_STRIPS: u32 = HOPPER_SURVEY_STRIPS;
+    const SURVEY_STRIPS: u32 = MOST_SURVEY_STRIPS;
     const DEAL_MERGERS: u32 = 4;
 
     fn table(_: &str) -> &'static [Kernel<Variant>] {
@@ -107,18 +108,12 @@ impl Architecture for Hopper {
         args.grid.wide_k = k.suits_tma().into();
         args.grid.wide_v = v.suits_tma().into();
         args.grid.wide_out = out_is_wide(&args).into();
-        tiling.stages_mask &= i32::from(is_wide(&args.mask, args.mask_dtype, 0));
-        let mut maps = [PanelMaps::default(); 3];
+        let mut maps = TensorMaps::default();
+        let [heads, tokens] = [tiling.packed_heads, tiling.group_tokens].map(|count| count as u32);
         if tiling.box_keys > 0 && [q, k, v].iter().all(Source::suits_tma) {
-            maps = [
-                q.encode(
-                    hopper,
-                    tiling.packed_heads as u32,
-                    tiling.group_tokens as u32,
-                )?,
-                k.encode(hopper, 1, tiling.box_keys as u32)?,
-                v.encode(hopper, 1, tiling.box_keys as u32)?,
-            ];
+            maps.q = q.encode(hopper, heads, tokens)?;
+            maps.k = k.encode(hopper, 1, tiling.box_keys as u32)?;
+            maps.v = v.encode(hopper, 1, tiling.box_keys as u32)?;
         } else {
             tiling.box_keys = 0;
         }
@@ -126,10 +121,15 @@ impl Architecture for Hopper {
             tiling.flushed_sums = args.grid.workspace + offset as u64;
             tiling.flush_span = geometry.flush_steps as i32 * tiling.stride;
         }
-        let blocks = Blocks {
-            is_dependent: jobs.prelude.is_some(),
-            ..geometry.blocks
-        };
+        let mut blocks = geometry.blocks;
+        blocks.is_dependent = jobs.prelude.is_some();
+        let mask = Source::mask(&args);
+        if tiling.stages_mask != 0 && tiling.box_keys > 0 && mask.suits_tma() {
+            maps.mask = mask.encode_mask(hopper, [jobs.tile_keys, heads, tokens])?;
+        } else {
+            (tiling.stages_mask, tiling.masked_form) = (0, NO_FORM);
+            blocks.shared_bytes -= geometry.mask_tile_bytes;
+        }
         let mut parameters = [parameter(&maps), parameter(&args), parameter(&tiling)];
         // SAFETY: the workspace is as large as the jobs ask, and the parameters are the kernel's.
         unsafe { function.launch(stream, blocks, &mut parameters) }

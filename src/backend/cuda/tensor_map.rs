@@ -5,9 +5,9 @@ use std::ptr;
 use cudarc::driver::sys;
 
 use super::driver::{Hopper, cuda};
+use crate::Result;
 use crate::kernels::args::{AttentionArgs, Rows};
 use crate::kernels::hopper::PANEL_COLUMNS;
-use crate::{DType, Result};
 
 const ELEMENT_BYTES: i64 = 2;
 const ALIGNMENT: i64 = 16;
@@ -26,10 +26,19 @@ pub struct PanelMaps {
     pub last: TensorMap,
 }
 
-/// A tensor of 16-bit elements.
+#[derive(Default)]
+#[repr(C)]
+pub struct TensorMaps {
+    pub q: PanelMaps,
+    pub k: PanelMaps,
+    pub v: PanelMaps,
+    pub mask: TensorMap,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Source {
     pub rows: Rows,
+    pub element_bytes: i64,
     /// Elements, heads, tokens, and sequences or pages.
     pub extents: [i32; 4],
 }
@@ -51,7 +60,27 @@ impl Source {
             (args.k, [args.head_dim, args.heads_kv, tokens, outer]),
             (args.v, [args.head_dim_v, args.heads_kv, tokens, outer]),
         ]
-        .map(|(rows, extents)| Source { rows, extents })
+        .map(|(rows, extents)| Source {
+            rows,
+            element_bytes: ELEMENT_BYTES,
+            extents,
+        })
+    }
+
+    /// The dense mask, with one index on each axis that it repeats along.
+    pub fn mask(args: &AttentionArgs) -> Source {
+        let (rows, all, masks) = (args.mask, &args.sequences, &args.masks);
+        let axes = [
+            (rows.element, masks.most_keys.min(all.len_k)),
+            (rows.head, args.heads_q),
+            (rows.token, masks.most_queries.min(all.len_q)),
+            (rows.batch, all.batch),
+        ];
+        Source {
+            rows,
+            element_bytes: args.mask_dtype.size() as i64,
+            extents: axes.map(|(stride, extent)| if stride == 0 { 1 } else { extent }),
+        }
     }
 
     /// An axis with one index has no stride of its own, and the driver wants a valid one.
@@ -69,7 +98,7 @@ impl Source {
     pub fn suits_tma(&self) -> bool {
         let is_valid =
             |&stride: &i64| (1..STRIDE_LIMIT).contains(&stride) && stride % ALIGNMENT == 0;
-        self.rows.element == ELEMENT_BYTES
+        self.rows.element == self.element_bytes
             && self.rows.address.is_multiple_of(ALIGNMENT as u64)
             && self.extents.iter().all(|&extent| extent > 0)
             && self.strides().iter().all(is_valid)
@@ -87,18 +116,38 @@ impl Source {
         Ok(PanelMaps { whole, last })
     }
 
+    /// A map whose boxes are the panels of a `MaskTile`.
+    pub fn encode_mask(
+        &self,
+        context: &Hopper,
+        [keys, heads, tokens]: [u32; 3],
+    ) -> Result<TensorMap> {
+        let columns = keys.min(PANEL_COLUMNS * ELEMENT_BYTES as u32 / self.element_bytes as u32);
+        let distinct = |stride, count| if stride == 0 { 1 } else { count };
+        let (heads, tokens) = (
+            distinct(self.rows.head, heads),
+            distinct(self.rows.token, tokens),
+        );
+        self.encode_box(context, [columns, heads, tokens, 1])
+    }
+
     fn encode_box(&self, context: &Hopper, box_extents: [u32; 4]) -> Result<TensorMap> {
         let mut map = TensorMap::default();
         let extents = self.extents.map(|extent| extent as u64);
         let strides = self.strides().map(|stride| stride as u64);
         let steps = [1; 4];
+        let data_type = match self.element_bytes {
+            1 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2 => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            _ => sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+        };
         // SAFETY: the map is large and aligned enough, and each array has the length that rank 4 needs.
         unsafe {
             cuda!(
                 context,
                 cuTensorMapEncodeTiled(
                     ptr::from_mut(&mut map).cast(),
-                    sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                    data_type,
                     4,
                     ptr::with_exposed_provenance_mut(self.rows.address as usize),
                     extents.as_ptr(),
@@ -116,19 +165,10 @@ impl Source {
     }
 }
 
-/// Whether every row begins on a 16-byte piece, and so does its element `end`.
-pub fn is_wide(rows: &Rows, dtype: DType, end: i32) -> bool {
-    let (size, start) = (dtype.size() as i64, rows.address as i64);
-    let offsets = [
-        start,
-        rows.batch,
-        rows.token,
-        rows.head,
-        i64::from(end) * size,
-    ];
-    rows.element == size && offsets.iter().all(|offset| offset % ALIGNMENT == 0)
-}
-
+/// Whether every row of `out` is whole 16-byte pieces.
 pub fn out_is_wide(args: &AttentionArgs) -> bool {
-    is_wide(&args.out, args.dtype, args.head_dim_v)
+    let out = &args.out;
+    let width = i64::from(args.head_dim_v) * ELEMENT_BYTES;
+    let offsets = [out.address as i64, out.batch, out.token, out.head, width];
+    out.element == ELEMENT_BYTES && offsets.iter().all(|offset| offset % ALIGNMENT == 0)
 }

@@ -21,7 +21,7 @@ pub trait Architecture: Driver {
     const VALUE_COLUMNS_PER_LAUNCH: u32 = u32::MAX;
     /// The most shared memory that [`merge_blocks`](Self::merge_blocks) asks for.
     const MERGE_SHARED_BYTES: u32 = 0;
-    /// The strips of keys that a workgroup of the survey takes side by side.
+    /// The most strips of keys that a workgroup of the survey takes side by side.
     const SURVEY_STRIPS: u32 = 1;
     /// The workgroups, for each compute unit, that share the merging of a deal.
     const DEAL_MERGERS: u32;

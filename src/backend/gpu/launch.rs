@@ -59,7 +59,8 @@ impl<A: Architecture> Prepared for PreparedCall<A> {
             _ => launch.jobs,
         };
         jobs.describe(&mut args);
-        let prelude = (jobs.prelude).map(|prelude| prelude.bind(&mut args, A::SURVEY_STRIPS));
+        let prelude =
+            (jobs.prelude).map(|prelude| prelude.bind::<A>(&mut args, &merge.context().info));
         for part in value_parts(args, launch.kernel.head_dim_v) {
             // SAFETY: the caller vouches for the memory, and the kernel suits its alignment. Each
             // kernel reads what the one before wrote to the workspace.

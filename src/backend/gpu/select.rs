@@ -71,10 +71,14 @@ pub fn eligible<A: Architecture>(
     )
 }
 
+pub fn folds_scale(scale: f32) -> bool {
+    (LEAST_FOLDED_SCALE..=LEAST_FOLDED_SCALE.recip()).contains(&scale)
+}
+
 /// As in `common/scores.hpp`.
 pub fn modifies_scores(problem: &Problem) -> bool {
     let (args, layouts) = (&problem.args, &problem.layouts);
-    !(LEAST_FOLDED_SCALE..=LEAST_FOLDED_SCALE.recip()).contains(&args.scale)
+    !folds_scale(args.scale)
         || args.softcap != 0.0
         || layouts.alibi_slopes.is_some()
         || (layouts.mask.is_some() && args.mask_dtype != DType::Bool)

@@ -4,8 +4,10 @@ mod deal;
 mod survey;
 
 use self::survey::Survey;
+use super::architecture::Architecture;
 use super::driver::Blocks;
 use super::jobs::{Jobs, Tile};
+use crate::DeviceInfo;
 use crate::kernels::args::{AttentionArgs, DEAL_THREADS, Deal, SURVEY_STRIP_THREADS};
 use crate::problem::Problem;
 
@@ -42,11 +44,20 @@ impl Prelude {
 
     /// Tells a call that has its workspace where the results are. Returns the prelude's own
     /// arguments, count of items and grid.
-    pub fn bind(&self, args: &mut AttentionArgs, strips: u32) -> (AttentionArgs, u32, Blocks) {
+    pub fn bind<A: Architecture>(
+        &self,
+        args: &mut AttentionArgs,
+        device: &DeviceInfo,
+    ) -> (AttentionArgs, u32, Blocks) {
         match self {
             Prelude::Survey(survey) => {
                 args.tile_lists = survey.lists;
                 args.tile_lists.address += args.grid.workspace;
+                // Few lists need wide workgroups to fill the chip, and many are quicker in narrow ones.
+                let room = A::SURVEY_STRIPS * device.compute_units / survey.count;
+                let strips =
+                    (room.min(args.prelude.tile_keys as u32 / 16)).clamp(1, A::SURVEY_STRIPS);
+                args.prelude.strips = strips as i32;
                 let blocks = Blocks::at_most(survey.count, strips * SURVEY_STRIP_THREADS);
                 (survey.distinct_part(*args), survey.count, blocks)
             }

@@ -9,7 +9,7 @@ use crate::backend::Handle;
 use crate::backend::gpu::{
     Architecture, Blocks, Entry, Function, Jobs, Prelude, Sizes, Tile, parameter,
 };
-use crate::kernels::args::{AttentionArgs, Rows};
+use crate::kernels::args::{AttentionArgs, MOST_DECODE_QUERIES, Rows};
 use crate::kernels::radeon::{self, Kind, Variant};
 use crate::kernels::table::{Kernel, Role};
 use crate::problem::Problem;
@@ -21,7 +21,6 @@ const ELEMENT_BYTES: i64 = 2;
 /// Eight keys must lie within the reach of a buffer descriptor's 32-bit offsets.
 const MAX_KEY_SPACING: i64 = 1 << 27;
 
-const MAX_DECODE_QUERIES: u64 = 16;
 /// Estimates this near cannot be told apart. `-turns` kernels then go first, since they leave LDS
 /// the most to spare.
 const DOUBT: f64 = 1.04;
@@ -43,7 +42,7 @@ impl Architecture for Radeon {
         match kernel.role {
             Role::Plain => problem.layouts.block_table.is_none() && Self::note_alignment(&mut args),
             Role::General => true,
-            Role::Decode => Sizes::of(problem).queries <= MAX_DECODE_QUERIES,
+            Role::Decode => Sizes::of(problem).queries <= MOST_DECODE_QUERIES,
         }
     }
 
@@ -68,7 +67,7 @@ impl Architecture for Radeon {
         // A few queries wait on memory, and each tile of rows reads the keys again.
         let sizes = Sizes::of(problem);
         let reads = match sizes.queries {
-            ..=MAX_DECODE_QUERIES => sizes.rows_per_kv_head().div_ceil(kernel.rows.into()),
+            ..=MOST_DECODE_QUERIES => sizes.rows_per_kv_head().div_ceil(kernel.rows.into()),
             _ => 1,
         };
         let doubt = if kernel.variant.kind == Kind::Turns {

@@ -1,0 +1,131 @@
+// Fills a ring's slot with what TMA cannot address: any strides, alignment and page size.
+#pragma once
+
+#include "cuda/attention/key_place.hpp"
+
+namespace waveattn {
+
+// One warp loads. Each lane finds one row in every 32, and eight lanes then copy each row.
+struct GatherLoader {
+  static constexpr bool kLoadsMasks = false;
+  static constexpr int kKeyRuns = divide_up(kTileKeys, kWarpThreads);
+
+  const Call& call;
+  // A load would queue behind a tile's copies, so the block table is read before those, for the
+  // tile that is likely to follow.
+  int slots[kKeyRuns];
+  int tile_of_slots;
+
+  WAVEATTN_FN void begin_job() { tile_of_slots = -1; }
+
+  template <class Ring>
+  WAVEATTN_FN void load_queries(QueryTile& to, Ring ring, typename Ring::State& state,
+                                const Work& work, int row_group) const {
+    const AttentionArgs& args = call.args;
+    u64 addresses[kGroupRows / kWarpThreads];
+#pragma unroll
+    for (int run = 0; run < kGroupRows / kWarpThreads; ++run) {
+      const Row row(call.tiling, work, row_group, run * kWarpThreads + lane_index());
+      const int token = work.sequence.queries.first + row.query;
+      addresses[run] = row.exists ? row_address(args.q, work.sequence.batch, token, row.head) : 0;
+    }
+    gather<kHeadDim>(to, ring, state, addresses, args.q, args.head_dim, args.grid.wide_q);
+  }
+
+  template <bool kValues, class Tile, class Ring>
+  WAVEATTN_FN void load_keys(Tile& to, Ring ring, typename Ring::State& state, const Work& work,
+                             int tile) {
+    const AttentionArgs& args = call.args;
+    const Rows& rows = kValues ? args.v : args.k;
+    if (tile != tile_of_slots) read_slots(work, tile);
+    u64 addresses[kKeyRuns];
+#pragma unroll
+    for (int run = 0; run < kKeyRuns; ++run) {
+      const KeyPlace place = KeyPlace::of(call, work.sequence, own_key(tile, run), slots[run]);
+      addresses[run] =
+          place.exists() ? row_address(rows, place.batch_or_page, place.token, work.kv_head) : 0;
+    }
+    read_slots(work, tile + call.tiling.stride);
+    gather<kValues ? kValueColumns : kHeadDim>(to, ring, state, addresses, rows,
+                                               kValues ? args.head_dim_v : args.head_dim,
+                                               kValues ? args.grid.wide_v : args.grid.wide_k);
+  }
+
+ private:
+  WAVEATTN_FN static u32 own_key(u32 tile, int run) {
+    return tile * kTileKeys + run * kWarpThreads + lane_index();
+  }
+
+  WAVEATTN_FN void read_slots(const Work& work, int tile) {
+    tile_of_slots = tile;
+#pragma unroll
+    for (int run = 0; run < kKeyRuns; ++run) {
+      slots[run] = KeyPlace::read_slot(call, work.sequence, own_key(tile, run));
+    }
+  }
+
+  static constexpr int kRowsAtOnce = kWarpThreads / kPanelChunks;
+
+  // Rows whose address is 0, and the columns from `width` to `kWidth`, become zeros.
+  template <int kWidth, int kRows, int kColumns, class Ring, int kRuns>
+  WAVEATTN_FN static void gather(SharedTile<kRows, kColumns>& to, Ring ring,
+                                 typename Ring::State& state, u64 (&addresses)[kRuns],
+                                 const Rows& rows, int width, bool is_wide) {
+    constexpr int kPanels = kWidth / kPanelColumns;
+    ring.producer_wait_for_empty(state);
+
+    // Calls `copy(chunk, its row's address, its first column)`.
+    const auto for_each_chunk = [&]<int kRowsUnrolled, int kPanelsUnrolled>(auto copy) {
+      const int first = lane_index() % kPanelChunks;
+#pragma unroll 1
+      for (int run = 0; run < kRows; run += kWarpThreads) {
+#pragma unroll kRowsUnrolled
+        for (int step = 0; step < lesser(kWarpThreads, kRows - run); step += kRowsAtOnce) {
+          const int lane = step + lane_index() / kPanelChunks;
+          const u64 address = from_lane(addresses[0], lane);
+          Chunk* chunk = &to.chunk(run + lane, first);
+#pragma unroll kPanelsUnrolled
+          for (int panel = 0; panel < kPanels; ++panel) {
+            copy(chunk[panel * kRows * kPanelChunks], address,
+                 panel * kPanelColumns + first * kChunkColumns);
+          }
+        }
+#pragma unroll
+        for (int later = 1; later < kRuns; ++later) addresses[later - 1] = addresses[later];
+      }
+    };
+    if (is_wide && width == kWidth) {
+      for_each_chunk.template operator()<4, kPanels>([&](Chunk& chunk, u64 address, int column) {
+        cp_async_16(&chunk, address + column * sizeof(u16), address ? sizeof(Chunk) : 0);
+      });
+    } else {
+      for_each_chunk.template operator()<1, 1>([&](Chunk& chunk, u64 address, int column) {
+        const int count = address ? clamped(width - column, 0, kChunkColumns) : 0;
+        address += byte_offset(column, rows.element);
+        if (is_wide) return cp_async_16(&chunk, address, count * sizeof(u16));
+        copy_elements(chunk, address, rows.element, count);
+      });
+      // wgmma is not ordered after ordinary stores. It is after `cp.async`, once that has reported
+      // to the slot's barrier, on which FlashAttention-3 and FlashInfer rely too.
+      if (!is_wide) fence_async_proxy();
+    }
+    ring.template producer_signal_full<Transfer::kCpAsync>(state);
+  }
+
+  WAVEATTN_FN static void copy_elements(Chunk& to, u64 from, i64 stride, int count) {
+    const auto next = [&]() -> u32 {
+      const u32 element = count-- > 0 ? load_global<u16>(from) : 0;
+      from = pinned(from + stride);
+      return element;
+    };
+    const auto pair = [&] {
+      const u32 low = next();
+      return low | next() << 16;
+    };
+    // The addresses of all eight at once would spill.
+#pragma unroll 1
+    for (int half = 0; half < 2; ++half) reinterpret_cast<uint2*>(&to)[half] = {pair(), pair()};
+  }
+};
+
+}  // namespace waveattn

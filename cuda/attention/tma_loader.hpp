@@ -1,0 +1,137 @@
+// Fills a ring's slot with queries, keys or values by TMA.
+#pragma once
+
+#include "cuda/attention/key_place.hpp"
+
+namespace waveattn {
+
+// Decode keeps memory so busy that a miss in the block table takes longer than a tile.
+WAVEATTN_FN void prefetch_later_page_number(const Call& call, const Sequence& sequence, u32 key) {
+  constexpr u32 kTilesAhead = 3;
+  key += kTilesAhead * call.tiling.stride * kTileKeys;
+  const Table& table = call.args.sequences.block_table;
+  if (!table.address || key >= static_cast<u32>(sequence.keys.count)) return;
+  prefetch_global(entry_address(table, sequence.batch, key / call.args.page_size));
+}
+
+// The columns of a tensor that one ring holds.
+struct Columns {
+  const PanelMaps& maps;
+  int first;
+  int chunks;
+
+  WAVEATTN_FN static Columns of_queries(const Call& call) {
+    return {call.maps.q, 0, chunks_of(call.args.head_dim)};
+  }
+
+  WAVEATTN_FN static Columns of_keys(const Call& call) {
+    return {call.maps.k, kFirstKeyColumn, chunks_of(call.args.head_dim - kFirstKeyColumn)};
+  }
+
+  WAVEATTN_FN static Columns of_values(const Call& call) {
+    if (kLatent) return {call.maps.k, 0, kValueChunks};
+    return {call.maps.v, 0, chunks_of(call.args.head_dim_v)};
+  }
+
+  // Calls `copy(panel, map, origin)`, given the origin of column 0.
+  template <class Tile, class Copy>
+  WAVEATTN_FN void for_each_panel(BoxOrigin origin, Copy copy) const {
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      const int left = chunks - panel * kPanelChunks;
+      origin.x = first + panel * kPanelColumns;
+      if (left > 0) copy(panel, left < kPanelChunks ? maps.last : maps.whole, origin);
+    }
+  }
+};
+
+// One warp loads with TMA. A tile's rows past its sequence's end hold anything: consumers mask
+// those keys, clear those values and drop those queries.
+struct TmaLoader {
+  static constexpr bool kLoadsMasks = true;
+
+  const Call& call;
+
+  WAVEATTN_FN void begin_job() const {}
+
+  template <class Ring>
+  WAVEATTN_FN void load_queries(QueryTile& to, Ring ring, typename Ring::State& state,
+                                const Work& work, int row_group) const {
+    if (lane_index() == 0) {
+      const int query = work.first_query + row_group * call.tiling.group_tokens;
+      const int batch = call.args.sequences.cu_seqlens_q.address ? 0 : work.sequence.batch;
+      const BoxOrigin origin = {0, work.first_head, work.sequence.queries.first + query, batch};
+      const Columns columns = Columns::of_queries(call);
+      // The slot may come free only just before it is needed again.
+      columns.for_each_panel<QueryTile>(
+          origin, [](int, const TensorMap& map, BoxOrigin at) { tma_prefetch(map, at); });
+      const int rows = call.tiling.group_tokens * call.tiling.packed_heads;
+      ring.producer_wait_for_empty(state, rows * columns.chunks * sizeof(Chunk));
+      columns.for_each_panel<QueryTile>(origin, [&](int panel, const TensorMap& map, BoxOrigin at) {
+        tma_load(to.panels[panel], map, at, ring.full_handle(state));
+      });
+    }
+    syncwarp();
+    ring.template producer_signal_full<Transfer::kTma>(state);
+  }
+
+  // Each lane loads one box: the whole tile, or a part of it that lies within one page.
+  template <bool kValues, class Tile, class Ring>
+  WAVEATTN_FN void load_keys(Tile& to, Ring ring, typename Ring::State& state, const Work& work,
+                             int tile) const {
+    const int row = own_row();
+    const KeyPlace place = KeyPlace::of(call, work.sequence, own_key(tile));
+    // Only a copy can mark the slot full, so a tile without keys takes one too.
+    const bool loads = place.exists() || lane_index() == 0;
+    const BoxOrigin origin = {0, work.kv_head, place.token, place.batch_or_page};
+    const Columns columns = kValues ? Columns::of_values(call) : Columns::of_keys(call);
+    const int bytes =
+        count_bits(lanes_where(loads)) * call.tiling.box_keys * columns.chunks * sizeof(Chunk);
+    if (lane_index() == 0) ring.producer_wait_for_empty(state, bytes);
+    // No lane may write the slot before lane 0 has seen it empty.
+    syncwarp();
+    if (loads) {
+      columns.for_each_panel<Tile>(origin, [&](int panel, const TensorMap& map, BoxOrigin at) {
+        if constexpr (kClusterSize == 1) {
+          tma_load(to.panels[panel][row], map, at, ring.full_handle(state), policy());
+        } else if (is_own(panel)) {
+          tma_load_multicast(to.panels[panel][row], map, at, ring.full_handle(state),
+                             (1 << kClusterSize) - 1, policy());
+        }
+      });
+    }
+    ring.template producer_signal_full<Transfer::kTma>(state);
+    if ((kGeneral || kRowGroups == 1) && !kValues)
+      prefetch_later_page_number(call, work.sequence, own_key(tile));
+  }
+
+  // Starts the keys and values of one tile on their way to the L2 cache.
+  WAVEATTN_FN void prefetch(const Sequence& sequence, int kv_head, int tile) const {
+    const KeyPlace place = KeyPlace::of(call, sequence, own_key(tile));
+    if (!place.exists()) return;
+    const BoxOrigin origin = {0, kv_head, place.token, place.batch_or_page};
+    prefetch_panels<KeyTile>(Columns::of_keys(call), origin);
+    prefetch_panels<ValueTile>(Columns::of_values(call), origin);
+  }
+
+ private:
+  WAVEATTN_FN int own_row() const { return lane_index() * call.tiling.box_keys; }
+  WAVEATTN_FN u32 own_key(u32 tile) const {
+    return own_row() < kTileKeys ? tile * kTileKeys + own_row() : kFar;
+  }
+
+  // A cluster's blocks take the panels in turn, and each multicasts its own.
+  WAVEATTN_FN static bool is_own(int panel) {
+    return kClusterSize == 1 || panel % kClusterSize == cluster_rank();
+  }
+
+  WAVEATTN_FN CachePolicy policy() const { return CachePolicy(call.tiling.evicts_keys_first); }
+
+  template <class Tile>
+  WAVEATTN_FN void prefetch_panels(const Columns& columns, BoxOrigin origin) const {
+    columns.for_each_panel<Tile>(origin, [&](int panel, const TensorMap& map, BoxOrigin at) {
+      if (is_own(panel)) tma_prefetch(map, at, policy());
+    });
+  }
+};
+
+}  // namespace waveattn
