@@ -47,7 +47,7 @@ fn source(kernel: &Kernel<Variant>) -> String {
         ("MASK_BYTES", &variant.mask_bytes),
         ("ONES_COLUMN", &variant.ones_column),
         ("FLUSH_BYTES", &variant.flush_bytes()),
-        ("SHARED_BYTES", &kernel.shared_bytes),
+        ("SHARED_BYTES", &variant.shared_bytes()),
     ];
     let lines = definitions.map(|(name, value)| format!("#define WAVEATTN_{name} {value}\n"));
     lines.concat()

@@ -26,16 +26,32 @@ struct alignas(16) Bid {
   int rank;
 };
 
-WAVEATTN_FN Bid bid_of(const AttentionArgs& args, const Unit& unit, int share) {
-  if (unit.rows.is_empty()) return {};
-  const int queries = unit.sequence.queries.count;
-  const int kind = queries > int{kMostDecodeQueries} ? Bid::kPrompt : 0;
-  const int wanted = divide_up(greater(unit.key_tiles(args).size() - share / 4, 1), share);
-  const int splits = lesser(wanted, args.deal.sequence_parts / (queries * args.heads_q));
-  if (splits > 1)
-    return {{splits, 1, splits * unit.rows.size() * args.heads_kv}, kind + kMaxLength};
-  return {{1, 0, 0}, kind + unit.keys_of(args, {0, queries}).size()};
-}
+// What a unit's bid rests on.
+struct Measure {
+  int rows;
+  int tiles;
+  // Of its sequence.
+  int queries;
+  int keys;
+
+  WAVEATTN_FN static Measure of(const AttentionArgs& args, int number) {
+    if (number >= args.deal.units) return {};
+    const Unit unit(args, number);
+    const Sequence& sequence = unit.sequence;
+    return {unit.rows.size(), unit.key_tiles(args).size(), sequence.queries.count,
+            sequence.keys.count - sequence.start};
+  }
+
+  WAVEATTN_FN Bid bid(const AttentionArgs& args, int share) const {
+    if (rows == 0) return {};
+    const int kind = queries > int{kMostDecodeQueries} ? Bid::kPrompt : 0;
+    const int wanted = divide_up(greater(tiles - share / 4, 1), share);
+    const int splits =
+        lesser<u32>(wanted, u32(args.deal.sequence_parts) / (queries * args.heads_q));
+    if (splits > 1) return {{splits, 1, splits * rows * args.heads_kv}, kind + kMaxLength};
+    return {{1, 0, 0}, kind + keys};
+  }
+};
 
 // The jobs of prompts, which come first in rank, take turns with those of decodes. The former keep
 // the matrix units busy while the latter keep memory busy.
@@ -56,20 +72,22 @@ WAVEATTN_FN void deal_jobs(const AttentionArgs& args) {
   WAVEATTN_SHARED static Bid bids[kThreads];
   const Deal& deal = args.deal;
   const int own = thread_id();
-  u32 total = 0;
-  for (int unit = own; unit < deal.units; unit += kThreads) {
-    total += Unit(args, unit).key_tiles(args).size();
-  }
+  // The whole chip waits for this, and mostly there is one round.
+  const Measure first_measure = Measure::of(args, own);
+  u32 total = first_measure.tiles;
+  for (int unit = own + kThreads; unit < deal.units; unit += kThreads)
+    total += Measure::of(args, unit).tiles;
   tiles[own] = total;
   lds_barrier();  // Every thread's tiles must be stored before they are added up.
   total = 0;
+  WAVEATTN_UNROLL_BY_8
   for (int other = 0; other < lesser(deal.units, kThreads); ++other) total += tiles[other];
   const int share = greater(divide_up(total, deal.shares), deal.least_tiles);
 
   Claim all = {};
   for (int first = 0; first < deal.units; first += kThreads) {
     const int count = lesser(deal.units - first, kThreads);
-    const Bid bid = own < count ? bid_of(args, Unit(args, first + own), share) : Bid{};
+    const Bid bid = (first == 0 ? first_measure : Measure::of(args, first + own)).bid(args, share);
     bids[own] = bid;
     lds_barrier();  // Every bid must be stored before any is read.
     const int first_job = all.jobs;

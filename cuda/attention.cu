@@ -46,7 +46,7 @@ WAVEATTN_FN void fill_padding(const Call& call, Shared& shared, int consumer) {
     shared.queries[consumer].fill_columns_from(chunks, 0);
   }
 #pragma unroll 1
-  for (int stage = consumer; stage < kKeyStages; stage += kConsumers) {
+  for (int stage = consumer; stage < call.key_stages(); stage += kConsumers) {
     shared.keys[stage].fill_columns_from(chunks - kFirstKeyColumn / kChunkColumns, 0);
   }
 #pragma unroll 1
@@ -77,8 +77,8 @@ WAVEATTN_FN void set_up(const Call& call, Shared& shared) {
       for (auto& signals : shared.mask_signals) signals.ring().init_barriers(lane_index());
     }
   } else if (warp == 3) {
-    if (kRowGroups == 1 && call.tiling.starts_at_first_key && call.uses_tma()) {
-      prefetch_first_tiles(call);
+    if (kRowGroups == 1 && call.tiling.starts_at_first_key) {
+      with_loader(call, [&](auto loader) { prefetch_first_tiles(call, loader); });
     }
     if (lane_index() == 0 && call.uses_tma()) {
       prefetch_tensor_map(call.maps.q.whole);

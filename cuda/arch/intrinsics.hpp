@@ -35,6 +35,12 @@ WAVEATTN_FN float fast_reciprocal(float x) {
   return x;
 }
 
+// Good to about 16 bits: `src/backend/cuda/forms.rs` says where that will do.
+WAVEATTN_FN float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 WAVEATTN_FN float float_max(float a, float b) { return fmaxf(a, b); }
 WAVEATTN_FN float float_abs(float x) { return fabsf(x); }
 
@@ -113,6 +119,14 @@ WAVEATTN_FN u32 shared_address(const void* pointer) {
 WAVEATTN_FN int warp_uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 WAVEATTN_FN bool any_lane(bool condition) { return __any_sync(kAllLanes, condition); }
 WAVEATTN_FN u32 lanes_where(bool condition) { return __ballot_sync(kAllLanes, condition); }
+// True in one lane of a whole warp. ptxas then knows that no other takes the branch.
+WAVEATTN_FN bool elect_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
 WAVEATTN_FN int count_bits(u32 bits) { return __popc(bits); }
 
 template <class T>
@@ -143,9 +157,6 @@ WAVEATTN_FN int warp_in_group() {
 // Keeps instructions on their side of it. It is an event for profilers and does nothing else, but
 // ptxas moves no arithmetic across it. Only speed rests on that.
 WAVEATTN_FN void scheduling_fence() { asm volatile("pmevent 0;" ::: "memory"); }
-
-// Makes the compiler read memory again, and not keep what it wrote there in registers.
-WAVEATTN_FN void forget_memory() { asm volatile("" ::: "memory"); }
 
 // Ties a value to this point, so that it reaches ptxas on the same side of every fence.
 WAVEATTN_FN float pinned(float value) {

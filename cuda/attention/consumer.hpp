@@ -113,7 +113,7 @@ class Consumer {
         }
       }
       finish_scores(job_ends);
-      if constexpr (kHasSteadyLoop) run_steady_tiles();
+      run_steady_tiles();
     }
 
     turns_.wait();
@@ -125,16 +125,17 @@ class Consumer {
   }
 
  protected:
-  // Wider heads gain nothing from it, or spill.
-  static constexpr bool kHasSteadyLoop = kOnesColumn && kHeadDim <= 128;
+  // The kernels without the ones would spill, and decode waits on memory.
+  static constexpr bool kHasSteadyLoop = kOnesColumn && kConsumers > 1;
 
   // The tiles with no mask, flush or end. A jump around each of those would lie between two turns,
   // where the tensor cores wait for it. All warps stay or leave together, as they must run the same
   // wgmma instructions.
   WAVEATTN_FN void run_steady_tiles() {
-    if (!kGeneral && step_ * kTileKeys < unmasked_.begin) return;
     const int last = next_flush_ - call_.tiling.stride;
     const int end = kGeneral ? last : lesser(unmasked_.end / kTileKeys, last);
+    if (!kHasSteadyLoop || end - step_ < call_.tiling.least_steady_steps) return;
+    if (!kGeneral && step_ * kTileKeys < unmasked_.begin) return;
 #pragma unroll 1
     while (step_ < end && (!kGeneral || rules_.note().form() == kBareForm)) {
       softmax_.update(scores_, p_, output_);
@@ -204,11 +205,12 @@ class Consumer {
   }
 
   WAVEATTN_FN void finish_scores(bool first_of_job) {
-    if constexpr (kGeneral) rules_.look(work(), keys_.state);
+    if constexpr (kGeneral) rules_.look(work(), keys_.state, first_of_job);
     if (values_.kWaitsEarly) values_.wait();
     if (keys_.kWaitsEarly && step_ + 1 < end_step_) keys_.wait_for_next();
     finish_product<0>(scores_);
     keys_.release();
+    call_.skip_spare_slot(keys_.state);
     if (kQueriesInRegisters ? first_of_job : step_ + 1 == end_step_) queries_.release();
   }
 

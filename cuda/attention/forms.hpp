@@ -6,19 +6,30 @@
 
 namespace waveattn {
 
+// In bf16, 16 bits of the tanh are enough for a capped form: the hardware's, or a shorter series.
+constexpr bool kCapsRoughly = by_half_type(kDtype, false, true);
+
+// The softcap by its series, for scores well below the cap. The hardware's tanh would share a pipe
+// with the exponentials.
 struct CappedForm : ScaledForm {
-  const CapSeries& series;
+  const Cap& series;
   float largest = 0;
 
   WAVEATTN_FN float4 begin(float2 products, int, int) {
+    // An instruction takes only one constant. This looks like none, or it would be moved for each.
+    const float last = fmaf(shift[0], 0, kCapsRoughly ? series.c2 : series.c3);
+    const float next = kCapsRoughly ? series.c1 : series.c2;
     const float2 y = {products.x * products.x, products.y * products.y};
-    return {y.x, y.y, pinned(series.c2 + y.x * series.c3), pinned(series.c2 + y.y * series.c3)};
+    return {y.x, y.y, pinned(fmaf(y.x, last, next)), pinned(fmaf(y.y, last, next))};
   }
 
   WAVEATTN_FN float2 end(float2 products, int half, float4 begun) {
     largest = pinned(max_of_three(largest, begun.x, begun.y));
-    return {fmaf(products.x, series.c0 + begun.x * (series.c1 + begun.x * begun.z), shift[half]),
-            fmaf(products.y, series.c0 + begun.y * (series.c1 + begun.y * begun.w), shift[half])};
+    const auto finish = [&](float product, float y, float sum) {
+      if (!kCapsRoughly) sum = fmaf(y, sum, series.c1);
+      return fmaf(product, fmaf(y, sum, series.c0), shift[half]);
+    };
+    return {finish(products.x, begun.x, begun.z), finish(products.y, begun.y, begun.w)};
   }
 
   WAVEATTN_FN bool held() const { return largest < series.limit; }

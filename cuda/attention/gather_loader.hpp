@@ -37,18 +37,41 @@ struct GatherLoader {
                              int tile) {
     const AttentionArgs& args = call.args;
     const Rows& rows = kValues ? args.v : args.k;
-    if (tile != tile_of_slots) read_slots(work, tile);
+    const Sequence sequence = work.sequence;
+    if (tile != tile_of_slots) read_slots(sequence, tile);
+    const u64 head = row_address(rows, 0, 0, work.kv_head);
     u64 addresses[kKeyRuns];
 #pragma unroll
     for (int run = 0; run < kKeyRuns; ++run) {
-      const KeyPlace place = KeyPlace::of(call, work.sequence, own_key(tile, run), slots[run]);
-      addresses[run] =
-          place.exists() ? row_address(rows, place.batch_or_page, place.token, work.kv_head) : 0;
+      const KeyPlace place = KeyPlace::of(call, sequence, own_key(tile, run), slots[run]);
+      const u64 row = pinned(head + byte_offset(place.batch_or_page, rows.batch) +
+                             byte_offset(place.token, rows.token));
+      addresses[run] = place.exists() ? row : 0;
     }
-    read_slots(work, tile + call.tiling.stride);
+    read_slots(sequence, tile + call.tiling.stride);
     gather<kValues ? kValueColumns : kHeadDim>(to, ring, state, addresses, rows,
                                                kValues ? args.head_dim_v : args.head_dim,
                                                kValues ? args.grid.wide_v : args.grid.wide_k);
+  }
+
+  // Starts the keys and values of one tile on their way to the L2 cache.
+  WAVEATTN_FN void prefetch(const Sequence& sequence, int kv_head, int tile) {
+    const AttentionArgs& args = call.args;
+    if (!args.grid.wide_k || !args.grid.wide_v) return;
+    read_slots(sequence, tile);
+#pragma unroll
+    for (int run = 0; run < kKeyRuns; ++run) {
+      const KeyPlace place = KeyPlace::of(call, sequence, own_key(tile, run), slots[run]);
+      const auto prefetch_row = [&](const Rows& rows, int width) {
+        const u64 row = row_address(rows, place.batch_or_page, place.token, kv_head);
+#pragma unroll 1
+        for (int column = 0; column < width; column += kPanelColumns) {
+          prefetch_global(row + column * sizeof(u16));
+        }
+      };
+      if (place.exists())
+        prefetch_row(args.k, args.head_dim), prefetch_row(args.v, args.head_dim_v);
+    }
   }
 
  private:
@@ -56,11 +79,15 @@ struct GatherLoader {
     return tile * kTileKeys + run * kWarpThreads + lane_index();
   }
 
-  WAVEATTN_FN void read_slots(const Work& work, int tile) {
+  // A key past the end reads the last one's slot, so that no lane branches.
+  WAVEATTN_FN void read_slots(const Sequence& sequence, int tile) {
     tile_of_slots = tile;
+    const Sequences& all = call.args.sequences;
+    if (!all.block_table.address || sequence.keys.count == 0) return;
 #pragma unroll
     for (int run = 0; run < kKeyRuns; ++run) {
-      slots[run] = KeyPlace::read_slot(call, work.sequence, own_key(tile, run));
+      const u32 key = lesser<u32>(own_key(tile, run), sequence.keys.count - 1);
+      slots[run] = read_page(all, sequence.batch, key / call.args.page_size);
     }
   }
 

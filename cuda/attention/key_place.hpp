@@ -15,23 +15,19 @@ struct KeyPlace {
   // A key past the sequence's end is in batch -1, which lies outside every tensor.
   // `slot` is what the block table holds for the key, if there is one.
   WAVEATTN_FN static KeyPlace of(const Call& call, const Sequence& sequence, u32 key, int slot) {
-    if (key >= static_cast<u32>(sequence.keys.count)) return {-1, 0};
     const Sequences& all = call.args.sequences;
-    if (!all.block_table.address) {
-      return {all.cu_seqlens_k.address ? 0 : sequence.batch,
-              sequence.keys.first + static_cast<int>(key)};
-    }
-    return {safe_page(all, slot), static_cast<int>(key % call.args.page_size)};
+    const bool is_paged = all.block_table.address;
+    const int batch = all.cu_seqlens_k.address ? 0 : sequence.batch;
+    const int outer = is_paged ? safe_page(all, slot) : batch;
+    const int token = is_paged ? key % call.args.page_size : sequence.keys.first + key;
+    return key < static_cast<u32>(sequence.keys.count) ? KeyPlace{outer, token} : KeyPlace{-1, 0};
   }
 
   WAVEATTN_FN static KeyPlace of(const Call& call, const Sequence& sequence, u32 key) {
-    return of(call, sequence, key, read_slot(call, sequence, key));
-  }
-
-  WAVEATTN_FN static int read_slot(const Call& call, const Sequence& sequence, u32 key) {
     const Sequences& all = call.args.sequences;
-    if (!all.block_table.address || key >= static_cast<u32>(sequence.keys.count)) return 0;
-    return read_page(all, sequence.batch, key / call.args.page_size);
+    const bool has_slot = all.block_table.address && key < static_cast<u32>(sequence.keys.count);
+    return of(call, sequence, key,
+              has_slot ? read_page(all, sequence.batch, key / call.args.page_size) : 0);
   }
 };
 

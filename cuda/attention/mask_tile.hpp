@@ -16,7 +16,8 @@ struct MaskTile {
 
   WAVEATTN_FN MaskTile(const Call& call, Shared& shared, int consumer)
       : call(call),
-        bytes(reinterpret_cast<u8*>(&shared + 1) + consumer * kGroupRows * kMaskBytes) {}
+        bytes(reinterpret_cast<u8*>(shared.keys + call.key_stages()) +
+              consumer * kGroupRows * kMaskBytes) {}
 
   WAVEATTN_FN int heads() const { return call.args.mask.head ? call.tiling.packed_heads : 1; }
   WAVEATTN_FN int tokens() const { return call.args.mask.token ? call.tiling.group_tokens : 1; }

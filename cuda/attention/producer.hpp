@@ -37,12 +37,16 @@ template <class Loader>
 WAVEATTN_FN void load_keys(const Call& call, Shared& shared, Loader loader) {
   auto state = shared.key_signals.ring().start();
   for_each_step(call, shared, [&](const Work& work, int step, Stop stop) {
-    if (kGeneral && lane_index() == 0) {
-      shared.note_of(state) = {call.tiling, stop, !work.unmasked.covers(keys_of(stop.tile))};
+    if constexpr (kGeneral) {
+      const Note note = {call.tiling, stop, !work.unmasked.covers(keys_of(stop.tile))};
+      if (lane_index() == 0) shared.note_of(state) = note;
+      // Whichever lane marks the slot full must come after that.
+      syncwarp();
     }
     if (step == work.route.steps.begin) loader.begin_job();
     loader.template load_keys<false>(shared.keys[state.stage], shared.key_signals.ring(), state,
                                      work, stop.tile);
+    call.skip_spare_slot(state);
     Scheduler{call, shared}.note_step(work.route.steps, step);
   });
 }
@@ -76,14 +80,15 @@ WAVEATTN_FN void load_queries(Shared& shared, Loader loader) {
 
 // Memory would idle for over a microsecond while a block sets up, which decode never makes good. A
 // deal takes longer still, and its jobs are guessed to be those of an even batch.
-WAVEATTN_FN void prefetch_first_tiles(const Call& call) {
+template <class Loader>
+WAVEATTN_FN void prefetch_first_tiles(const Call& call, Loader loader) {
   const u32 index = blockIdx.x / kClusterSize, number = index / call.tiling.head_packs;
   const Divisor& splits = call.tiling.splits;
   const Sequences& all = call.args.sequences;
   if (!call.args.deal.table) {
     if (index >= call.tiling.jobs) return;
     const JobPlace place = JobPlace::in_order(call, index);
-    TmaLoader{call}.prefetch({all, place.batch, {}}, place.kv_head, place.split);
+    loader.prefetch({all, place.batch, {}}, place.kv_head, place.split);
   } else if (const int unit = call.args.deal.units - 1 - number / splits; unit >= 0) {
     const JobPlace place = JobPlace::dealt(call, index, unit);
     const Sequence sequence(all, place.batch, {});
@@ -91,27 +96,29 @@ WAVEATTN_FN void prefetch_first_tiles(const Call& call) {
     const int first = split_of(tiles, number % splits, splits.value).begin;
 #pragma unroll 1
     for (int tile = first; tile < first + 2; ++tile) {
-      TmaLoader{call}.prefetch(sequence, place.kv_head, tile);
+      loader.prefetch(sequence, place.kv_head, tile);
     }
   }
 }
 
+template <class Use>
+WAVEATTN_FN void with_loader(const Call& call, Use use) {
+  if (call.uses_tma()) return use(TmaLoader{call});
+  if constexpr (kGeneral) use(GatherLoader{call});
+}
+
 WAVEATTN_FN void produce(const Call& call, Shared& shared) {
   const int duty = warp_index();
-  const auto load = [&](auto loader) {
+  if (duty == kSchedule) {
+    if (lane_index() == 0) Scheduler{call, shared}.publish_the_rest();
+    return syncwarp();
+  }
+  with_loader(call, [&](auto loader) {
     if (duty == kLoadKeys) load_keys(call, shared, loader);
     if (duty == kLoadValues) load_values(call, shared, loader);
     if (duty == kLoadQueries) load_queries(shared, loader);
-  };
-  if (duty == kSchedule) {
-    if (lane_index() == 0) Scheduler{call, shared}.publish_the_rest();
-    syncwarp();
-  } else if (call.uses_tma()) {
-    load(TmaLoader{call});
-  } else if constexpr (kGeneral) {
-    load(GatherLoader{call});
-    cp_async_wait_all();
-  }
+  });
+  if (kGeneral) cp_async_wait_all();
 }
 
 }  // namespace waveattn

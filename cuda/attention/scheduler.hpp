@@ -55,8 +55,7 @@ struct JobPlace {
         split(split) {}
 };
 
-// The stages that fill in a `Work`. Each reads the last one's results back from shared memory,
-// since the producer has too few registers to keep them.
+// The stages that fill in a `Work`.
 struct WorkWriter {
   const Call& call;
   Work& work;
@@ -79,9 +78,7 @@ struct WorkWriter {
   }
 
   WAVEATTN_FN void find_keys() const {
-    forget_memory();
     find_bands();
-    forget_memory();
     const Job& job = work.job;
     Range& steps = work.route.steps;
     if (job.splits > 1) {
@@ -125,7 +122,8 @@ struct WorkWriter {
 
 #if WAVEATTN_GENERAL
   // A job follows the survey's list, or else may begin at its own queries. ALiBi's scores peak
-  // there, and on the way up to them every tile would raise the maximum.
+  // there, and on the way up to them every tile would raise the maximum. And under a softcap, a
+  // first tile and a causal edge are both slow, so they had better be one.
   WAVEATTN_FN void steer(Route& route) const {
     const AttentionArgs& args = call.args;
     const Sequence& sequence = work.sequence;
@@ -138,7 +136,7 @@ struct WorkWriter {
       route.list = {args.tile_lists, sequence.batch, work.query_tile,
                     work.kv_head,    work.job.split, tiles.begin};
       route.steps = {0, route.list.count(tiles.size())};
-    } else if (args.alibi_slopes.address && !tiles.is_empty()) {
+    } else if ((args.alibi_slopes.address || args.softcap != 0) && !tiles.is_empty()) {
       const int own = Visibility(args, sequence, false).position_of(work.first_query) / kTileKeys;
       const int ahead = clamped(own, tiles.begin, tiles.end - 1) - tiles.begin;
       route.rotation = call.tiling.stride == 1 ? ahead : ahead - ahead % call.tiling.splits;
@@ -216,7 +214,6 @@ struct Scheduler {
       wait_for_prior_kernel();
       return clusters + atomicAdd(global_pointer<u32>(counter()), 1u);
     };
-    forget_memory();
     if (!counter()) return shared.job_index + clusters;
     return kClusterSize == 1 ? draw() : shared.job_relay.share(draw);
   }

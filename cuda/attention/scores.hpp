@@ -16,7 +16,8 @@ class ScoreRules {
   }
 
   // Takes up the tile in a slot of the keys, while its products are under way.
-  WAVEATTN_FN void look(const Work& work, RingState<kKeyStages> keys) {
+  WAVEATTN_FN void look(const Work& work, RingState<kKeyStages> keys, bool first_of_job) {
+    nears_cap_ &= !first_of_job;
     note_ = shared_.note_of(keys);
     note_.word = warp_uniform(note_.word);
     slopes_ = {};
@@ -39,8 +40,7 @@ class ScoreRules {
   WAVEATTN_FN bool try_steady(Softmax& softmax, Scores& scores, Probabilities& p) {
     const ScaledForm scaled = {args_.scale * kLog2E};
     const int form = note_.form();
-    if (form == kCappedForm)
-      return softmax.try_steady(scores, p, CappedForm{scaled, call_.tiling.cap});
+    if (form == kCappedForm) return try_capped(softmax, scores, p);
     if (kMaskBytes >= kTileKeys * sizeof(u16) && form == kBiasedForm) {
       wait_for_mask();
       mask_tile().load(p, mask_row_);
@@ -49,7 +49,7 @@ class ScoreRules {
       return true;
     }
     if (form == kSlopedForm) return softmax.try_steady(scores, p, SlopedForm{{scaled}, slopes_});
-    return form == kScaledForm && softmax.try_steady(scores, p, scaled);
+    return form == kScaledForm && softmax.try_steady(scores, p, ScaledForm{scaled});
   }
 
   // Turns the products into scores, for any tile.
@@ -81,6 +81,14 @@ class ScoreRules {
     ++mask_phase_;
   }
 
+  WAVEATTN_FN bool try_capped(Softmax& softmax, Scores& scores, Probabilities& p) {
+    if (nears_cap_) return false;
+    CappedForm form = {{}, call_.tiling.cap};
+    if (softmax.try_steady(scores, p, form)) return true;
+    nears_cap_ = any_lane(!form.held());
+    return false;
+  }
+
   WAVEATTN_FN void modify(Scores& scores) const {
     if (args_.softcap != 0) {
       cap(scores);
@@ -95,7 +103,12 @@ class ScoreRules {
 
   // Scores are mostly far below the cap, and then no lane needs the exponential form.
   WAVEATTN_FN void cap(Scores& scores) const {
-    const CapSeries& series = call_.tiling.cap;
+    const Cap& series = call_.tiling.cap;
+    if (kCapsRoughly && call_.tiling.whole_form == kCappedForm) {
+      return scores.for_each([&](float& product, int, int) {
+        product = args_.softcap * fast_tanh(product * series.inner);
+      });
+    }
     float largest[4] = {};
     scores.for_each([&](float& product, int half, int step) {
       float& own = largest[2 * half + step % 2];
@@ -104,11 +117,11 @@ class ScoreRules {
     const float top =
         float_max(float_max(largest[0], largest[1]), float_max(largest[2], largest[3]));
     if (!any_lane(top * top >= series.limit)) {
-      const CapSeries natural = {series.c0 * kLn2, series.c1 * kLn2, series.c2 * kLn2,
-                                 series.c3 * kLn2};
+      const float c0 = series.c0 * kLn2, c1 = series.c1 * kLn2, c2 = series.c2 * kLn2,
+                  c3 = series.c3 * kLn2;
       return scores.for_each([&](float& product, int, int) {
         const float y = product * product;
-        product *= natural.c0 + y * (natural.c1 + y * (natural.c2 + y * natural.c3));
+        product *= c0 + y * (c1 + y * (c2 + y * c3));
       });
     }
     const float inverse = fast_reciprocal(args_.softcap);
@@ -190,6 +203,8 @@ class ScoreRules {
   Shared& shared_;
   int consumer_;
   u32 mask_phase_ = 0;
+  // Whether the job has had scores too high for the capped form, and so is likely to have more.
+  bool nears_cap_ = false;
   // Of the present tile.
   Note note_;
   Slopes slopes_;

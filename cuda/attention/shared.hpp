@@ -80,6 +80,10 @@ struct Call {
   const Tiling& tiling;
 
   WAVEATTN_FN bool uses_tma() const { return !kGeneral || tiling.box_keys > 0; }
+  WAVEATTN_FN int key_stages() const { return kGeneral ? tiling.key_stages : kKeyStages; }
+  WAVEATTN_FN void skip_spare_slot(RingState<kKeyStages>& keys) const {
+    if (kGeneral && kKeyStages > 2 && keys.stage == key_stages()) keys = {0, keys.phase + 1};
+  }
   // Whether the tile's entries of the dense mask pass through shared memory.
   WAVEATTN_FN bool stages(Stop stop) const {
     return kMaskBytes > 0 && tiling.stages_mask && stop.is_masked;
@@ -216,11 +220,8 @@ struct Handoff {
   float4 softmax[kGroupThreads];
 };
 
-// The tiles of the mask follow this, if the call stages it. Otherwise their room is left to the L1
-// cache, through which all that is gathered must pass.
 struct Shared {
   QueryTile queries[kRowGroups];
-  KeyTile keys[kKeyStages];
   ValueTile values[kValueStages];
 #if WAVEATTN_LATENT
   Handoff handoff;
@@ -238,13 +239,16 @@ struct Shared {
   u32 job_index;
   // For two laps of the keys, so that one can be written before its slot is empty.
   Note notes[2][kKeyStages];
+  // A general kernel may be launched without the last. Its room then goes to the tiles of the mask,
+  // or to the L1 cache, through which all that is gathered must pass.
+  KeyTile keys[kKeyStages];
 
   WAVEATTN_FN Note& note_of(RingState<kKeyStages> keys) {
     return notes[keys.phase % 2][keys.stage];
   }
   WAVEATTN_FN WorkRing work_ring() { return WorkRing(work_signals); }
 };
-static_assert(sizeof(Shared) + kConsumers * kGroupRows * kMaskBytes == WAVEATTN_SHARED_BYTES);
+static_assert(sizeof(Shared) == WAVEATTN_SHARED_BYTES);
 
 // Takes a block's jobs in order. Every thread but the scheduler's warp releases each job.
 struct WorkReader {

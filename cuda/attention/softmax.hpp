@@ -97,7 +97,7 @@ class Softmax {
 
   // Keeps the maximum. Returns whether the weights will do, and counts them if so.
   template <class Form>
-  WAVEATTN_FN bool try_steady(Scores& scores, Probabilities& p, Form form) {
+  WAVEATTN_FN bool try_steady(Scores& scores, Probabilities& p, Form&& form) {
     if (!is_steady_) return false;
     form.shift[0] = fmaf(-max_[0], scale_log2_, kWeightShift);
     form.shift[1] = fmaf(-max_[1], scale_log2_, kWeightShift);

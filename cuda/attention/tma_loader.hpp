@@ -10,7 +10,7 @@ WAVEATTN_FN void prefetch_later_page_number(const Call& call, const Sequence& se
   constexpr u32 kTilesAhead = 3;
   key += kTilesAhead * call.tiling.stride * kTileKeys;
   const Table& table = call.args.sequences.block_table;
-  if (!table.address || key >= static_cast<u32>(sequence.keys.count)) return;
+  if (key >= static_cast<u32>(sequence.keys.count)) return;
   prefetch_global(entry_address(table, sequence.batch, key / call.args.page_size));
 }
 
@@ -74,22 +74,13 @@ struct TmaLoader {
     ring.template producer_signal_full<Transfer::kTma>(state);
   }
 
-  // Each lane loads one box: the whole tile, or a part of it that lies within one page.
   template <bool kValues, class Tile, class Ring>
   WAVEATTN_FN void load_keys(Tile& to, Ring ring, typename Ring::State& state, const Work& work,
                              int tile) const {
-    const int row = own_row();
-    const KeyPlace place = KeyPlace::of(call, work.sequence, own_key(tile));
-    // Only a copy can mark the slot full, so a tile without keys takes one too.
-    const bool loads = place.exists() || lane_index() == 0;
-    const BoxOrigin origin = {0, work.kv_head, place.token, place.batch_or_page};
     const Columns columns = kValues ? Columns::of_values(call) : Columns::of_keys(call);
-    const int bytes =
-        count_bits(lanes_where(loads)) * call.tiling.box_keys * columns.chunks * sizeof(Chunk);
-    if (lane_index() == 0) ring.producer_wait_for_empty(state, bytes);
-    // No lane may write the slot before lane 0 has seen it empty.
-    syncwarp();
-    if (loads) {
+    const int box_bytes = call.tiling.box_keys * columns.chunks * sizeof(Chunk);
+    const auto copy_box = [&](int row, KeyPlace place) {
+      const BoxOrigin origin = {0, work.kv_head, place.token, place.batch_or_page};
       columns.for_each_panel<Tile>(origin, [&](int panel, const TensorMap& map, BoxOrigin at) {
         if constexpr (kClusterSize == 1) {
           tma_load(to.panels[panel][row], map, at, ring.full_handle(state), policy());
@@ -98,10 +89,28 @@ struct TmaLoader {
                              (1 << kClusterSize) - 1, policy());
         }
       });
+    };
+    // Only a copy can mark the slot full, so a tile without keys takes one too.
+    if (!call.args.sequences.block_table.address) {
+      // This warp shares its scheduler with consumers, which every instruction here holds up.
+      if (elect_lane()) {
+        ring.producer_wait_for_empty(state, box_bytes);
+        copy_box(0, KeyPlace::of(call, work.sequence, tile * kTileKeys, 0));
+      }
+    } else {
+      // Each lane loads a part of the tile that lies within one page.
+      const KeyPlace place = KeyPlace::of(call, work.sequence, own_key(tile));
+      const bool loads = place.exists() || lane_index() == 0;
+      const int bytes = count_bits(lanes_where(loads)) * box_bytes;
+      if (lane_index() == 0) ring.producer_wait_for_empty(state, bytes);
+      // No lane may write the slot before lane 0 has seen it empty.
+      syncwarp();
+      if (loads) copy_box(own_row(), place);
+      if (!kValues && (kGeneral || kRowGroups == 1))
+        prefetch_later_page_number(call, work.sequence, own_key(tile));
     }
+    syncwarp();
     ring.template producer_signal_full<Transfer::kTma>(state);
-    if ((kGeneral || kRowGroups == 1) && !kValues)
-      prefetch_later_page_number(call, work.sequence, own_key(tile));
   }
 
   // Starts the keys and values of one tile on their way to the L2 cache.

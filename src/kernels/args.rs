@@ -217,9 +217,11 @@ shared_structs! {
         first_part: i32,
     }
 
-    /// The scale, the softcap and `log2(e)` in one: for a dot product `d` whose square `y` is below
-    /// `limit`, they give `d * (c0 + c1 y + c2 y² + c3 y³)`. A call that cannot use it has zeros.
-    struct CapSeries {
+    /// The scale, the softcap and `log2(e)` in one. A dot product `d` whose square `y` is below `limit`
+    /// becomes `d * (c0 + c1 y + c2 y² + c3 y³)`. A call that cannot use it has zeros.
+    struct Cap {
+        /// The scale over the cap.
+        inner: f32,
         c0: f32,
         c1: f32,
         c2: f32,
@@ -271,7 +273,11 @@ shared_structs! {
         /// The form of a tile inside the band that no mask touches, and of one that a mask does.
         whole_form: i32,
         masked_form: i32,
-        cap: CapSeries,
+        /// A job with this many steps left runs them in a loop of their own, if the kernel has one.
+        least_steady_steps: i32,
+        /// The slots of a general kernel's ring of keys that the launch has room for.
+        key_stages: i32,
+        cap: Cap,
     }
 
     /// One attention call.

@@ -61,7 +61,7 @@ impl Variant {
     }
 
     /// The tiles, and a kilobyte for the jobs and signals. The kernel asserts it.
-    fn shared_bytes(&self) -> u32 {
+    pub fn shared_bytes(&self) -> u32 {
         let [key, value] = [self.head_dim, self.output_columns()]
             .map(|columns| 2 * columns.next_multiple_of(PANEL_COLUMNS));
         let values = match self.latent {
@@ -69,15 +69,15 @@ impl Variant {
             true => GROUP_ROWS * self.tile_keys * 2 + GROUP_THREADS * 16,
             false => self.value_stages * self.tile_keys * value,
         };
-        (self.rows() + self.key_stages * self.tile_keys) * key
-            + values
-            + 1024
-            + self.mask_tile_bytes()
+        (self.rows() + self.key_stages * self.tile_keys) * key + values + 1024
     }
 
-    /// What a launch need not ask for unless it copies a mask.
-    pub fn mask_tile_bytes(&self) -> u32 {
-        self.rows() * self.mask_bytes
+    /// The slots of keys, and the shared memory, of a launch that stages a mask or gathers.
+    pub fn shortened(&self, stages_mask: bool) -> (u32, u32) {
+        let stages = (self.key_stages - 1).max(2);
+        let spare = (self.key_stages - stages) * self.tile_keys * 2 * self.head_dim;
+        let mask = u32::from(stages_mask) * self.rows() * self.mask_bytes;
+        (stages, self.shared_bytes() - spare + mask)
     }
 }
 
@@ -86,6 +86,7 @@ pub static TABLE: LazyLock<Vec<Kernel<Variant>>> = LazyLock::new(|| typed(&varia
 
 fn describe(variant: Variant, dtype: DType) -> Kernel<Variant> {
     let (kind, role) = match (variant.general, variant.consumers) {
+        (true, 1) if variant.tile_keys > 64 => ("masked", Role::Decode),
         (true, _) if variant.tile_keys > 64 => ("masked", Role::General),
         (true, _) => ("general", Role::General),
         _ if variant.latent => ("latent", Role::Plain),
@@ -106,7 +107,7 @@ fn describe(variant: Variant, dtype: DType) -> Kernel<Variant> {
         rows: variant.rows(),
         tile_keys: variant.tile_keys,
         threads: (1 + variant.consumers) * GROUP_THREADS,
-        shared_bytes: variant.shared_bytes(),
+        shared_bytes: variant.shared_bytes().max(variant.shortened(true).1),
         variant,
     }
 }
@@ -140,10 +141,16 @@ fn variants() -> Vec<Variant> {
         ..prefill(head_dim, 64, stages)
     };
     // The shapes of prefill, with as many stages as the mask leaves room for.
-    let masked = |head_dim, tile_keys, stages, mask_bytes| Variant {
+    let masked = |head_dim, tile_keys, [key_stages, value_stages]: [u32; 2], mask_bytes| Variant {
         general: true,
         mask_bytes,
-        ..prefill(head_dim, tile_keys, stages)
+        value_stages,
+        ..prefill(head_dim, tile_keys, key_stages)
+    };
+    // These give a row the same bits as those with two consumers, which invariant calls rely on.
+    let masked_decode = |head_dim| Variant {
+        consumers: 1,
+        ..masked(head_dim, 128, [3, 2], 256)
     };
     // Small heads leave registers for a third consumer, which hides more of softmax.
     let tall = |head_dim, tile_keys| Variant {
@@ -196,9 +203,11 @@ fn variants() -> Vec<Variant> {
         decode(128, 64, 2),
         summed(decode(160, 64, 2)),
         decode(256, 32, 3),
-        masked(64, 128, 3, 512),
-        masked(128, 128, 2, 256),
-        masked(256, 80, 2, 0),
+        masked_decode(64),
+        masked_decode(128),
+        masked(64, 128, [4, 3], 512),
+        masked(128, 128, [3, 2], 256),
+        masked(256, 80, [2, 2], 0),
         general(64, 6),
         general(128, 4),
         general(256, 2),

@@ -5,22 +5,40 @@ use std::f64::consts::LOG2_E;
 use crate::DType;
 use crate::backend::gpu::select::{folds_scale, modifies_scores};
 use crate::kernels::args::{
-    BARE_FORM, BIASED_FORM, CAPPED_FORM, CapSeries, NO_FORM, SCALED_FORM, SLOPED_FORM,
+    BARE_FORM, BIASED_FORM, CAPPED_FORM, Cap, FAR, NO_FORM, SCALED_FORM, SLOPED_FORM,
     SOFT_CAP_SERIES_LIMIT, TANH_TERM1, TANH_TERM2, TANH_TERM3, Tiling,
 };
 use crate::kernels::hopper::Variant;
 use crate::problem::Problem;
 
+/// In bf16 the capped form takes the hardware's tanh, or the series cut to these terms. Over all of
+/// `f32` on an H100 the former is off by at most 8e-6, and the latter by less, so up to this cap a score
+/// is off by under an eighth of the type's `eps`.
+const ROUGH_TANH_TERMS: [f32; 3] = [-0.332_789_5, 0.122_112_12, 0.0];
+const MOST_ROUGH_CAP: f32 = 100.0;
+/// Fewer steps gain more from keeping to one copy of the code, which stays in the cache. A general
+/// kernel has more code, and needs twice as many.
+const LEAST_STEADY_STEPS: i32 = 4;
+
 /// A tiling with only the fields on scores and masks. A launch that cannot stage the mask after all
 /// takes back that and its form.
 pub fn with_forms(problem: &Problem, variant: &Variant) -> Tiling {
     let (args, all) = (&problem.args, &problem.layouts);
-    let cap = cap_series(args.scale.into(), args.softcap.into());
+    let is_rough = args.dtype == DType::Bf16;
+    let has_form = all.alibi_slopes.is_none()
+        && folds_scale(args.scale)
+        && (!is_rough || args.softcap <= MOST_ROUGH_CAP);
+    let series = if is_rough && has_form {
+        ROUGH_TANH_TERMS
+    } else {
+        [TANH_TERM1, TANH_TERM2, TANH_TERM3]
+    };
+    let cap = cap_terms(args.scale.into(), args.softcap.into(), series);
     let whole_form = match (args.softcap != 0.0, all.alibi_slopes.is_some()) {
         _ if !modifies_scores(problem) => BARE_FORM,
         _ if !folds_scale(args.scale) => NO_FORM,
         (false, false) => SCALED_FORM,
-        (true, false) if cap.is_some() => CAPPED_FORM,
+        (true, false) if has_form && cap.is_some() => CAPPED_FORM,
         (false, true) => SLOPED_FORM,
         _ => NO_FORM,
     };
@@ -44,6 +62,10 @@ pub fn with_forms(problem: &Problem, variant: &Variant) -> Tiling {
         modifies_scores: modifies_scores(problem).into(),
         has_patterns: has_patterns.into(),
         has_key_mask: has_key_mask.into(),
+        least_steady_steps: match whole_form {
+            BARE_FORM => LEAST_STEADY_STEPS << u8::from(variant.general),
+            _ => FAR,
+        },
         whole_form,
         masked_form: if stages_mask && is_bias {
             BIASED_FORM
@@ -56,21 +78,19 @@ pub fn with_forms(problem: &Problem, variant: &Variant) -> Tiling {
 }
 
 /// Gives none unless `f32` holds every term.
-fn cap_series(scale: f64, cap: f64) -> Option<CapSeries> {
+fn cap_terms(scale: f64, cap: f64, series: [f32; 3]) -> Option<Cap> {
+    let narrow = |term: f64| Some(term as f32).filter(|term| term.is_normal());
     let ratio = (scale / cap).powi(2);
-    let term = |n, of_tanh| (scale * LOG2_E * f64::from(of_tanh) * ratio.powi(n)) as f32;
-    let terms @ [c0, c1, c2, c3, limit] = [
-        term(0, 1.0),
-        term(1, TANH_TERM1),
-        term(2, TANH_TERM2),
-        term(3, TANH_TERM3),
-        (f64::from(SOFT_CAP_SERIES_LIMIT).powi(2) / ratio) as f32,
-    ];
-    (terms.iter().all(|term| term.is_normal())).then_some(CapSeries {
-        c0,
-        c1,
-        c2,
-        c3,
-        limit,
+    let term = |n, of_tanh: f32| match of_tanh {
+        0.0 => Some(0.0),
+        _ => narrow(scale * LOG2_E * f64::from(of_tanh) * ratio.powi(n)),
+    };
+    Some(Cap {
+        inner: narrow(scale / cap)?,
+        c0: term(0, 1.0)?,
+        c1: term(1, series[0])?,
+        c2: term(2, series[1])?,
+        c3: term(3, series[2])?,
+        limit: narrow(f64::from(SOFT_CAP_SERIES_LIMIT).powi(2) / ratio)?,
     })
 }

@@ -35,7 +35,7 @@ pub struct Geometry {
     /// Where in the workspace long jobs flush their sums, if there are any.
     pub flush_offset: Option<usize>,
     pub flush_steps: u32,
-    pub mask_tile_bytes: u32,
+    pub variant: Variant,
     /// A rough time, in the cost model's unit.
     pub estimate: f64,
     /// Whether its time is mostly latency.
@@ -178,16 +178,17 @@ impl Geometry {
                 evicts_keys_first: (reads_keys_once && is_brief(problem, &sizes, device)).into(),
                 starts_at_first_key: starts_at_first_key.into(),
                 lead: LEAD_STEPS,
+                key_stages: variant.key_stages as i32,
                 ..with_forms(problem, variant)
             },
             blocks: Blocks {
                 count: blocks as u32,
                 threads: kernel.threads,
-                shared_bytes: kernel.shared_bytes,
+                shared_bytes: variant.shared_bytes(),
                 is_dependent: false,
             },
             flush_steps,
-            mask_tile_bytes: variant.mask_tile_bytes(),
+            variant: *variant,
             flush_offset: flushes
                 .then(|| jobs.reserve(blocks as usize * variant.flush_bytes() as usize)),
             estimate: load.time(even_splits),

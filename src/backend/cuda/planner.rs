@@ -4,7 +4,7 @@ use super::driver::Hopper;
 use super::geometry::{Geometry, box_keys};
 use super::tensor_map::{Source, TensorMaps, out_is_wide};
 use crate::backend::Handle;
-use crate::backend::gpu::{Architecture, Blocks, Entry, Function, Jobs, parameter};
+use crate::backend::gpu::{Architecture, Blocks, Entry, Function, Jobs, Sizes, parameter};
 use crate::kernels::args::{
     AttentionArgs, MERGED_COLUMNS, MOST_MERGE_LANES, MOST_SURVEY_STRIPS, NO_FORM, Rows,
     UTILITY_THREADS,
@@ -38,6 +38,12 @@ impl Architecture for Hopper {
                 && sources.iter().all(Source::suits_tma)
                 && box_keys(problem, kernel.tile_keys).is_some()
                 && (!kernel.variant.latent || may_hold_values(args, kernel))
+    }
+
+    /// Then each sequence is one tile of rows in both, laid out alike.
+    fn has_general_bits(problem: &Problem, kernel: Entry<Self>) -> bool {
+        let rows = problem.args.sequences.len_q as u64 * Sizes::of(problem).heads_per_kv_head;
+        kernel.is_general && rows <= kernel.rows.into()
     }
 
     fn rules_out_larger(kernel: Entry<Self>) -> bool {
@@ -128,7 +134,10 @@ impl Architecture for Hopper {
             maps.mask = mask.encode_mask(hopper, [jobs.tile_keys, heads, tokens])?;
         } else {
             (tiling.stages_mask, tiling.masked_form) = (0, NO_FORM);
-            blocks.shared_bytes -= geometry.mask_tile_bytes;
+        }
+        if tiling.stages_mask != 0 || tiling.box_keys == 0 {
+            let (stages, bytes) = geometry.variant.shortened(tiling.stages_mask != 0);
+            (tiling.key_stages, blocks.shared_bytes) = (stages as i32, bytes);
         }
         let mut parameters = [parameter(&maps), parameter(&args), parameter(&tiling)];
         // SAFETY: the workspace is as large as the jobs ask, and the parameters are the kernel's.

@@ -31,6 +31,10 @@ pub trait Architecture: Driver {
     /// Whether a kernel of the right type and head size will do, provided that the addresses and
     /// `out` turn out to be aligned.
     fn suits(problem: &Problem, kernel: Entry<Self>) -> bool;
+    /// Whether a kernel in another role gives this call the bits of the first general one.
+    fn has_general_bits(_problem: &Problem, _kernel: Entry<Self>) -> bool {
+        false
+    }
     /// Whether a kernel that suits a call rules out those for larger heads. One that is newer than a
     /// release must not, since programs and files may name those.
     fn rules_out_larger(_kernel: Entry<Self>) -> bool {

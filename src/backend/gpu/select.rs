@@ -29,8 +29,12 @@ pub fn eligible<A: Architecture>(
                 .is_none_or(|schedule| schedule == kernel.kind)
     };
     // Which other kernels suit a call depends on its sizes and its alignment.
-    let is_in_role =
-        |k: Entry<A>, role| k.role == role && (role == Role::General || !problem.batch_invariant);
+    let is_in_role = |k: Entry<A>, role| {
+        k.role == role
+            && (role == Role::General
+                || !problem.batch_invariant
+                || A::has_general_bits(problem, k))
+    };
     let has_plain_scores = !modifies_scores(problem)
         && args.masks.chunk == 0
         && layouts.mask.is_none()

@@ -46,7 +46,7 @@ const POSITIONS: [(&str, Change); 12] = [
     }),
 ];
 
-const SCORES: [(&str, Change); 16] = [
+const SCORES: [(&str, Change); 17] = [
     ("scale-zero", |r| r.settings.scale = Some(0.0)),
     ("scale-negative", |r| {
         (r.settings.causal, r.settings.scale) = (Some(true), Some(-0.2))
@@ -58,6 +58,9 @@ const SCORES: [(&str, Change); 16] = [
         (r.scores, r.settings.softcap) = (Scores::Peaked, Some(2.0))
     }),
     ("softcap-loose", |r| r.settings.softcap = Some(1e6)),
+    ("softcap-and-alibi", |r| {
+        (r.alibi, r.settings.softcap) = (Some(DType::F32), Some(50.0))
+    }),
     ("alibi", |r| r.alibi = Some(DType::F32)),
     ("alibi-offset", |r| {
         (r.alibi, r.settings.query_offset) = (Some(r.dtype), Some(-30))
