@@ -58,15 +58,8 @@ struct Visibility {
     return seen_by_any(last_query, first_query);
   }
 
-  // Where ALiBi puts a query among the keys.
+  // Where ALiBi puts a query among the keys, without the band's excess.
   WAVEATTN_FN int position_of(int query) const { return query + shift + band.offset; }
-
-  // ALiBi's `|position - (key + further)|`, without the band's excess. Keys that differ only in
-  // `further` share a conversion.
-  WAVEATTN_FN static float distance(int position, int key, int further) {
-    const float to_key = static_cast<float>(position - key);
-    return float_abs(to_key - static_cast<float>(further));
-  }
 };
 
 // The tiles of `tile_keys` keys that hold any of `keys`.

@@ -83,8 +83,8 @@ impl Options {
     }
 
     /// Makes a sequence's bits depend on its own data and options alone: not on its neighbours, its
-    /// slot, the stored capacity, its alignment or where its pages lie. The keys are then never split,
-    /// whatever [`splits`](Self::splits) says, and a GPU runs its general kernel, untuned.
+    /// slot, the stored capacity, its alignment or where its pages lie. [`splits`](Self::splits) is then
+    /// ignored. A GPU runs a general kernel, untuned, and needs its workspace to split long sequences.
     pub fn batch_invariant(self, batch_invariant: bool) -> Self {
         Options {
             batch_invariant,

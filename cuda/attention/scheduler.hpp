@@ -33,7 +33,9 @@ struct JobPlace {
     const u32 first_stream = index / tiling.group_jobs * tiling.group_streams.value;
     const bool in_last_group = first_stream + tiling.group_streams.value > tiling.streams;
     const Divisor group_streams = in_last_group ? tiling.last_group_streams : tiling.group_streams;
-    const u32 stream = first_stream + index % tiling.group_jobs % group_streams;
+    u32 stream = first_stream + index % tiling.group_jobs % group_streams;
+    const Divisor& abreast = call.args.abreast;
+    if (kGeneral) stream = stream % abreast * tiling.head_packs.value + stream / abreast;
     const u32 rank = index % tiling.group_jobs / group_streams;
     return {call, stream / tiling.head_packs, call.args.grid.query_tiles - 1 - rank / tiling.splits,
             stream % tiling.head_packs, rank % tiling.splits};

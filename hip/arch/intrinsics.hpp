@@ -168,8 +168,13 @@ class GuardedRange {
       : descriptor_(__builtin_amdgcn_make_buffer_rsrc(reinterpret_cast<void*>(base), 0, bytes,
                                                       kCheckByteOffset | kValidFormat)) {}
 
-  WAVEATTN_FN Octet load(u32 offset) const {
-    return __builtin_amdgcn_raw_buffer_load_b128(descriptor_, offset, 0, 0);
+  template <class T = Octet>
+  WAVEATTN_FN T load(u32 offset) const {
+    if constexpr (sizeof(T) == sizeof(u32)) {
+      return __builtin_amdgcn_raw_buffer_load_b32(descriptor_, offset, 0, 0);
+    } else {
+      return __builtin_amdgcn_raw_buffer_load_b128(descriptor_, offset, 0, 0);
+    }
   }
 
  private:

@@ -53,7 +53,8 @@ class TileLoader {
     base_ = row_address(rows, batch, work.sequence.keys.first, work.place.kv_head);
     spacing_ = rows.token;
     regular_limit_ = !kGeneral || work.args.grid.regular_kv ? work.key_limit : 0;
-    paged_limit_ = is_paged() ? regular_limit_ : 0;
+    has_token_pages_ = is_paged() && pages_.size.value == 1 ? regular_limit_ : 0;
+    paged_limit_ = is_paged() && !has_token_pages_ ? regular_limit_ : 0;
     masks_keys_ = kGeneral ? lanes_where(has_key_mask(work.args)) : 0;
   }
 
@@ -130,17 +131,45 @@ class TileLoader {
       offset =
           pages_.offset_of<true>(first / pages_.size) + byte_offset(first % pages_.size, spacing_);
     }
-    const GuardedRange keys(base_ + offset, count * spacing);
-    WAVEATTN_UNROLL
-    for (int dim_pass = 0; dim_pass < kDimPasses; ++dim_pass) {
-      const u32 in_row = static_cast<int>(8 * octet(dim_pass)) < width_
-                             ? octet(dim_pass) * kOctetBytes
-                             : GuardedRange::kOutside;
+    u32 offsets[kDimPasses][2];
+    const auto place = [&](auto row_of) WAVEATTN_INLINE {
       WAVEATTN_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        loaded_[pass][dim_pass].of[i] = keys.load((lane_key() + i) * spacing + in_row);
-      }
+      for (int n = 0; n < 2 * kDimPasses; ++n)
+        offsets[n / 2][n % 2] = row_of(n % 2) + in_row(n / 2);
+    };
+    int bytes = count * spacing;
+    if (kGeneral && rarely(pinned_uniform(has_token_pages_))) {
+      const Vector<u32, 2> rows = find_tokens(first, count);
+      place([&](int i) { return rows[i]; });
+      offset = 0, bytes = kMostPoolBytes;
+    } else {
+      place([&](int i) { return (lane_key() + i) * spacing; });
     }
+    const GuardedRange keys(base_ + offset, bytes);
+    WAVEATTN_UNROLL
+    for (int n = 0; n < 2 * kDimPasses; ++n) {
+      loaded_[pass][n / 2].of[n % 2] = keys.load(offsets[n / 2][n % 2]);
+    }
+  }
+
+  WAVEATTN_FN u32 in_row(int dim_pass) const {
+    const bool exists = static_cast<int>(8 * octet(dim_pass)) < width_;
+    return exists ? octet(dim_pass) * kOctetBytes : GuardedRange::kOutside;
+  }
+
+  // Where a lane's two keys lie in a pool with pages of one token. The pool is small enough for one
+  // descriptor, and for products of 24 bits, which run at the full rate.
+  WAVEATTN_FN Vector<u32, 2> find_tokens(int first, int count) const {
+    const GuardedRange slots(pages_.slots + byte_offset(first, sizeof(int)), count * sizeof(int));
+    const int own = pinned(lane_key());
+    Vector<u32, 2> rows;
+    WAVEATTN_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const u32 page = lesser(slots.load<u32>(own * sizeof(int) + i * sizeof(int)), pages_.last);
+      const u32 row = (page & 0xffffff) * (static_cast<u32>(pages_.stride) & 0xffffff);
+      rows[i] = own < count - i ? row : kMostPoolBytes;
+    }
+    return rows;
   }
 
   // Any strides, any alignment and any page size. It follows `load_by_wave`, which gave zeros.
@@ -157,9 +186,6 @@ class TileLoader {
     };
     if (!args.sequences.block_table.address) {
       locate([&](u32 key) { return byte_offset(key, spacing_); });
-    } else if (pages_.size.value == 1) {
-      // This spares three multiplications a key, at a quarter of the rate each.
-      locate([&](u32 key) { return pages_.offset_of<false>(key); });
     } else {
       locate([&](u32 key) {
         return pages_.offset_of<false>(key / pages_.size) +
@@ -189,6 +215,7 @@ class TileLoader {
   // The work's key limit if `load_by_wave` applies, and if it also needs pages. Otherwise 0.
   int regular_limit_;
   int paged_limit_;
+  int has_token_pages_;
   // Nonzero if the call has a key mask.
   u32 masks_keys_;
   OctetPair loaded_[kKeyPasses][kDimPasses];

@@ -27,6 +27,10 @@ class ScoreRules {
       : work_(work),
         first_index_(first_index),
         wide_entry_bytes_(kGeneral ? wide_entry_bytes(work.args) : 0),
+        bias_scale_(wide_entry_bytes_ == sizeof(u16) && work.args.softcap == 0 &&
+                            !work.args.alibi_slopes.address
+                        ? uniform(bit_cast<int>(work.args.scale))
+                        : 0),
         modifies_(kGeneral && uniform(modifies_scores(work.args))),
         scale_(modifies_ ? 1.f : work.args.scale) {}
 
@@ -50,6 +54,13 @@ class ScoreRules {
   // Only at an edge can the band hide any of the keys, and only if they are `masked` can a mask.
   WAVEATTN_FN void apply(Scores& scores, const RowTerms& row, int first_key, bool at_edge,
                          bool masked) const {
+    // This is one pass, where the steps below would have the scores copied at each join.
+    if (kGeneral && masked && !at_edge && pinned_uniform(bias_scale_) != 0) {
+      const float scale = bit_cast<float>(bias_scale_);
+      return apply_wide_mask<u16>(scores, row, first_key, [=](float score, u16 bias) {
+        return multiply_add(score, scale, widen_half(bias, kDtype));
+      });
+    }
     if (modifies_) modify(scores, row, first_key);
     if (kGeneral && masked) apply_masks(scores, row, first_key);
     if (!at_edge) return;
@@ -81,16 +92,16 @@ class ScoreRules {
 
   WAVEATTN_FN void modify(Scores& scores, const RowTerms& row, int first_key) const {
     const AttentionArgs& args = reread_argument<AttentionArgs>();
-    const Visibility band(args, work_.sequence, false);
     const float scale = args.scale, softcap = args.softcap;
     WAVEATTN_UNROLL
     for (Accumulator& run : scores) run *= scale;
     if (softcap != 0) cap(scores, softcap);
     if (!args.alibi_slopes.address) return;
-    const int key = own_key(first_key), position = band.position_of(row.query);
+    const int position = Visibility(args, work_.sequence, false).position_of(row.query);
+    const float ahead = static_cast<float>(position - own_key(first_key));
     WAVEATTN_UNROLL
     for (int i = 0; i < 8 * kRuns; ++i) {
-      scores[i / 8][i % 8] -= row.alibi_slope * band.distance(position, key, i / 8 * kMma + i % 8);
+      scores[i / 8][i % 8] -= row.alibi_slope * float_abs(ahead - (i / 8 * kMma + i % 8));
     }
   }
 
@@ -119,7 +130,8 @@ class ScoreRules {
     const int bytes = first_key + kMma * kRuns <= work_.sequence.keys.count ? wide_entry_bytes_ : 0;
     if (!rarely(bytes == 0)) {
       return by_entry_type(bytes, [&]<class Entry>(Entry) WAVEATTN_INLINE {
-        apply_wide_mask<Entry>(scores, row, first_key);
+        apply_wide_mask<Entry>(scores, row, first_key,
+                               [](float score, Entry entry) { return combine(score, entry); });
       });
     }
     const AttentionArgs& args = reread_argument<AttentionArgs>();
@@ -155,8 +167,9 @@ class ScoreRules {
     }
   }
 
-  template <class Entry>
-  WAVEATTN_FN static void apply_wide_mask(Scores& scores, const RowTerms& row, int first_key) {
+  template <class Entry, class With>
+  WAVEATTN_FN static void apply_wide_mask(Scores& scores, const RowTerms& row, int first_key,
+                                          With with) {
     // Pinned, or each run and each type of entry would keep an address of its own through the loop.
     const u64 address =
         pinned(row.mask_address + static_cast<u32>(own_key(first_key) * sizeof(Entry)));
@@ -167,7 +180,7 @@ class ScoreRules {
     }
     WAVEATTN_UNROLL
     for (int i = 0; i < 8 * kRuns; ++i) {
-      scores[i / 8][i % 8] = combine(scores[i / 8][i % 8], entries[i / 8][i % 8]);
+      scores[i / 8][i % 8] = with(scores[i / 8][i % 8], entries[i / 8][i % 8]);
     }
   }
 
@@ -189,6 +202,9 @@ class ScoreRules {
   const Work& work_;
   int first_index_;
   int wide_entry_bytes_;
+  // The scale's bits, if that and a wide bias of 16 bits are all that a masked tile needs.
+  // Otherwise 0.
+  int bias_scale_;
   bool modifies_;
   float scale_;
 };

@@ -44,7 +44,8 @@ WAVEATTN_FN Placement place_dealt(const AttentionArgs& args, int group, int tile
 
 // Workgroups start in order. Heads go a group at a time, so that their keys and values stay in the
 // last-level cache, and in a group the last rows, which under a causal mask take longest, go first.
-WAVEATTN_FN Placement place_workgroup(const AttentionArgs& args, int group, int tile_rows) {
+WAVEATTN_FN Placement place_workgroup(const AttentionArgs& args, int group, int tile_rows,
+                                      bool general) {
   const Grid& grid = args.grid;
   const bool packed = args.sequences.cu_seqlens_q.address;
   const u32 heads = args.heads_kv * (packed ? 1 : args.sequences.batch);
@@ -54,7 +55,8 @@ WAVEATTN_FN Placement place_workgroup(const AttentionArgs& args, int group, int 
   const u32 first_head = number / (per_head * grid.heads_per_group) * grid.heads_per_group;
   const u32 heads_in_group = lesser<u32>(grid.heads_per_group, heads - first_head);
   const u32 in_group = number - first_head * per_head;
-  const u32 head = first_head + in_group % heads_in_group;
+  u32 head = first_head + in_group % heads_in_group;
+  if (general) head = head % args.abreast * args.heads_kv + head / args.abreast;
   const u32 in_head = in_group / heads_in_group;
 
   const int query_tile = uniform(grid.query_tiles - 1 - in_head / grid.splits);
@@ -118,8 +120,9 @@ struct Work {
   WAVEATTN_FN Work(const AttentionArgs& given, int tile_rows, int tile_keys, Role role)
       : args(role == kGeneral ? reread_argument<AttentionArgs>() : given),
         group(uniform(static_cast<u32>(args.heads_q) / args.heads_kv)),
-        place(role == kGeneral && args.deal.table ? place_dealt(args, group, tile_rows)
-                                                  : place_workgroup(args, group, tile_rows)),
+        place(role == kGeneral && args.deal.table
+                  ? place_dealt(args, group, tile_rows)
+                  : place_workgroup(args, group, tile_rows, role == kGeneral)),
         sequence(args, place.rows.batch, place.rows.queries),
         visibility(args, sequence, role != kPlain),
         first_row(place.rows.tile * tile_rows),

@@ -97,7 +97,7 @@ impl Plan {
 
     /// How much [`Outputs::workspace`] a launch should be given. With 0 it needs none.
     ///
-    /// A Radeon may ask for one only to even out a grid, or to skip what a mask hides. Such a launch
+    /// A GPU may ask for one only to even out a grid, or to skip what a mask hides. Such a launch
     /// also runs with none, or too small a one: more slowly, and with its sums in another order.
     pub fn workspace_bytes(&self) -> usize {
         match self.prepared.workspace_bytes() {

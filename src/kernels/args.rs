@@ -66,6 +66,8 @@ shared_constants! {
     /// The threads of a survey for each strip of keys: a wave for each of eight runs of rows.
     SURVEY_STRIP_THREADS: u32 = 256;
     MOST_SURVEY_STRIPS: u32 = 4;
+    /// A Radeon addresses a pool of no more than this with one descriptor.
+    MOST_POOL_BYTES: i32 = 0x7fff_0000;
     /// A list of tiles numbers them below this.
     MOST_LISTED_TILES: u32 = 0xffff;
     /// What Hopper's steady softmax makes of a tile's dot products: they are its scores, or lack only the
@@ -176,7 +178,8 @@ shared_structs! {
         wide_k: i32,
         wide_v: i32,
         wide_out: i32,
-        /// Nonzero if keys and values are wide, and each eight of them lie evenly spaced, upwards.
+        /// Nonzero if keys and values are wide, and each eight of them lie evenly spaced, upwards, or all
+        /// lie in pages of one token within [`MOST_POOL_BYTES`].
         regular_kv: i32,
     }
 
@@ -312,6 +315,9 @@ shared_structs! {
         tile_lists: Rows,
         deal: Deal,
         prelude: Prelude,
+        /// The batch if its sequences share a mask that differs by head, and otherwise 1. So many run side
+        /// by side, so that the mask comes from memory once.
+        abreast: Divisor,
     }
 
     /// Attention over some of the keys.

@@ -9,7 +9,7 @@ use libtest_mimic::{Arguments, Completion, Trial};
 use waveattn::accuracy::{self, Rule};
 use waveattn::half::bf16;
 use waveattn::ndarray::{Array, Array2, Array4, ArrayD, Axis, concatenate, s};
-use waveattn::{DType, Device, DeviceId, Inputs, Options, Outputs, Result, reference};
+use waveattn::{DType, Device, DeviceId, Inputs, Options, Outputs, Result, Tensor, reference};
 
 type Test = fn(&Device) -> Result<()>;
 
@@ -24,8 +24,8 @@ fn main() {
             lengths_beyond_their_room_are_named,
         ),
         (
-            "a_radeon_does_without_its_workspace",
-            a_radeon_does_without_its_workspace,
+            "a_gpu_does_without_its_workspace",
+            a_gpu_does_without_its_workspace,
         ),
     ];
     let mut trials = vec![Trial::test(
@@ -33,7 +33,7 @@ fn main() {
         || Ok(the_reference_agrees_with_a_dense_mask()?),
     )];
     for id in common::devices() {
-        let applies = |name: &str| !name.contains("radeon") || matches!(id, DeviceId::Hip(_));
+        let applies = |name: &str| !name.contains("gpu") || id != DeviceId::Cpu;
         for (name, test) in tests.into_iter().filter(|(name, _)| applies(name)) {
             trials.push(common::trial(id, name, move |device| {
                 Ok(test(device).map(|()| Completion::Completed)?)
@@ -79,46 +79,51 @@ fn the_reference_agrees_with_a_dense_mask() -> Result<()> {
     Ok(())
 }
 
-/// One sequence alone and dense, and then last in a packed batch on shuffled, unaligned pages.
+/// One sequence alone and dense, and then last in a packed batch on shuffled pages, beside queries
+/// whose scores would keep moving a maximum.
 fn bits_do_not_depend_on_the_batch(device: &Device) -> Result<()> {
-    const PAGE: usize = 7;
     let rng = &mut Rng::with_seed(2);
-    let slopes = [0.01_f32, 0.1, 0.003, 0.3];
+    let (sloped, level) = (Some(&[0.01_f32, 0.1, 0.003, 0.3][..]), None);
     let causal = Options::new().causal(true).batch_invariant(true);
-    // A GPU splits the last one's keys.
-    for (queries, keys, options) in [
-        (1, 700, causal.clone()),
-        (45, 700, causal.clone()),
-        (3, 700, causal.clone().query_offset(900)),
-        (2, 1400, causal),
+    // A GPU splits the keys of the last three. The pages of 7 are also unaligned.
+    for (queries, keys, page, slopes, options) in [
+        (1, 700, 7, sloped, causal.clone()),
+        (45, 700, 8, level, causal.clone()),
+        (3, 700, 7, sloped, causal.clone().query_offset(900)),
+        (1, 1400, 8, sloped, causal.clone()),
+        (2, 1400, 7, level, causal.clone()),
+        (2, 1400, 8, level, causal.softcap(30.0)),
     ] {
         let (q, k, v) = (
             random([1, queries, 4, 64], rng),
             random([1, keys, 2, 64], rng),
             random([1, keys, 2, 64], rng),
         );
-        let alone = device
-            .attention::<bf16>(&Inputs::new(&q, &k, &v).alibi_slopes(&slopes[..]), &options)?;
+        let attend = |inputs: Inputs<Tensor<'_>>| match slopes {
+            Some(slopes) => device.attention::<bf16>(&inputs.alibi_slopes(slopes), &options),
+            None => device.attention::<bf16>(&inputs, &options),
+        };
+        let alone = attend(Inputs::new(&q, &k, &v))?;
 
-        let others = random([1, 30, 4, 64], rng);
+        let others = random([1, 30, 4, 64], rng).mapv(|x| x * bf16::from_f32(64.0));
         let packed = concatenate![Axis(1), others, q, others].remove_axis(Axis(0));
         let mut pages: Vec<i32> = (0..400).collect();
         rng.shuffle(&mut pages);
         let table = Array2::from_shape_vec([2, 200], pages).expect("the sizes are equal");
         let [paged_k, paged_v] = [&k, &v].map(|own| {
-            let mut pool = random([400, PAGE, 2, 65], rng);
+            let skip = page % 2;
+            let mut pool = random([400, page, 2, 64 + skip], rng);
             for (j, token) in own.slice(s![0, .., .., ..]).outer_iter().enumerate() {
-                pool.slice_mut(s![table[[1, j / PAGE]], j % PAGE, .., 1..])
+                pool.slice_mut(s![table[[1, j / page]], j % page, .., skip..])
                     .assign(&token);
             }
-            pool.slice_move(s![.., .., .., 1..])
+            pool.slice_move(s![.., .., .., skip..])
         });
         let (offsets, lengths) = ([0, 30, 30 + queries as i32], [1399, keys as i32]);
         let batch = Inputs::new(&packed, &paged_k, &paged_v)
             .block_table(&table)
             .kv_lens(&lengths[..]);
-        let batch = batch.cu_seqlens_q(&offsets[..]).alibi_slopes(&slopes[..]);
-        let among = device.attention::<bf16>(&batch, &options)?;
+        let among = attend(batch.cu_seqlens_q(&offsets[..]))?;
 
         let own = 30..30 + queries;
         let is_hopper = matches!(device.id(), DeviceId::Cuda(_));
@@ -164,9 +169,18 @@ fn lengths_beyond_their_room_are_named(device: &Device) -> Result<()> {
 }
 
 /// It is for a survey of the mask, or for a deal by the lengths.
-fn a_radeon_does_without_its_workspace(device: &Device) -> Result<()> {
+fn a_gpu_does_without_its_workspace(device: &Device) -> Result<()> {
     let (rng, stream) = (&mut Rng::with_seed(4), device.stream()?);
-    let (q, kv) = (random([2, 3, 2, 64], rng), random([2, 2100, 1, 64], rng));
+    // Hopper needs its splits unless there are jobs for half its multiprocessors.
+    let heads = if matches!(device.id(), DeviceId::Cuda(_)) {
+        66
+    } else {
+        1
+    };
+    let (q, kv) = (
+        random([2, 3, 2 * heads, 64], rng),
+        random([2, 2100, heads, 64], rng),
+    );
     let (mask, lengths) = (Array::from_shape_fn(2100, |j| j / 300 % 2 == 0), [2100, 70]);
     let [on_q, on_kv] = [stream.upload(&q)?, stream.upload(&kv)?];
     let [on_mask, on_lengths] = [stream.upload(&mask)?, stream.upload(&lengths[..])?];
@@ -190,7 +204,10 @@ fn a_radeon_does_without_its_workspace(device: &Device) -> Result<()> {
         assert!(plan.workspace_bytes() > 0);
         let mut out = stream.upload(&q.mapv(|_| bf16::NAN))?;
         let kernel = plan.launch(&stream, &there, Outputs::new(out.view_mut()?))?;
-        assert_eq!(kernel, format!("decode-{}-d64-16x64", DType::Bf16));
+        match device.id() {
+            DeviceId::Hip(_) => assert_eq!(kernel, format!("decode-{}-d64-16x64", DType::Bf16)),
+            _ => assert!(kernel.ends_with("-d64-64x128"), "{kernel}"),
+        }
         let out: ArrayD<bf16> = out.download(&stream)?;
         let exact = reference::attention(&host, &options)?;
         let report = accuracy::check(&exact, &out, None, Rule::Standard)?;

@@ -2,7 +2,7 @@
 //! These are pure functions.
 
 use super::prelude::Prelude;
-use crate::kernels::args::{AttentionArgs, SPLIT_ROW_MULTIPLE};
+use crate::kernels::args::{AttentionArgs, Divisor, SPLIT_ROW_MULTIPLE};
 use crate::problem::Problem;
 use crate::{DeviceInfo, Error, Result};
 
@@ -69,6 +69,8 @@ pub struct Jobs {
     pub streams: u64,
     /// How many streams run together, so that their keys and values share the last-level cache.
     pub group_streams: u64,
+    /// As in [`AttentionArgs`].
+    pub abreast: u64,
     pub splits: u64,
     pub count: u64,
     pub output_rows: u32,
@@ -114,12 +116,19 @@ impl Jobs {
             );
             return Err(Error::unsupported(device.id, feature));
         }
+        let mask = &problem.args.mask;
+        let shares_bias = mask.batch == 0
+            && mask.head != 0
+            && mask.token != 0
+            && query_tiles > 1
+            && !problem.has_packed_queries();
         // `SplitWorkspace` pads its denominators to an even count.
         let split_rows = if splits > 1 { output_rows * splits } else { 0 };
         Ok(Jobs {
             query_tiles,
             streams,
             group_streams: streams.max(1),
+            abreast: if shares_bias { sizes.batch.max(1) } else { 1 },
             splits,
             count,
             output_rows: output_rows as u32,
@@ -161,6 +170,7 @@ impl Jobs {
     }
 
     pub fn describe(&self, args: &mut AttentionArgs) {
+        args.abreast = Divisor::new(self.abreast);
         let (grid, prelude) = (&mut args.grid, &mut args.prelude);
         prelude.job_counter = (self.counter_offset).map_or(0, |at| grid.workspace + at as u64);
         prelude.tile_rows = self.tile_rows as i32;

@@ -4,8 +4,11 @@ mod on_gpu;
 
 use super::driver::Hopper;
 use super::geometry::Geometry;
-use crate::backend::gpu::Jobs;
 use crate::backend::gpu::select::eligible;
+use crate::backend::gpu::{Jobs, Prelude};
+use crate::kernels::args::{
+    BARE_FORM, BIASED_FORM, CAPPED_FORM, NO_FORM, SCALED_FORM, SLOPED_FORM, Tiling,
+};
 use crate::kernels::hopper::TABLE;
 use crate::problem::Problem;
 use crate::{DType, Device, DeviceId, DeviceInfo, Error, Inputs, Layout, Options, Result};
@@ -14,6 +17,7 @@ struct Choice {
     name: &'static str,
     jobs: Jobs,
     geometry: Geometry,
+    tiling: Tiling,
 }
 
 fn h100() -> DeviceInfo {
@@ -37,6 +41,7 @@ fn choose_named(ending: &str, inputs: &Inputs<Layout>, options: &Options) -> Res
     let (jobs, geometry) = Geometry::new(&problem, kernel, &h100())?;
     Ok(Choice {
         name: &kernel.name,
+        tiling: geometry.tiling(&jobs),
         jobs,
         geometry,
     })
@@ -68,14 +73,11 @@ fn decode_packs_heads_and_fills_the_chip() {
         name,
         jobs,
         geometry,
+        tiling,
     } = choose(&dense([1, 1, 32, 128], [1, 32768, 8, 128]), &Options::new()).unwrap();
     assert!(name.starts_with("decode-bf16-d128"));
     assert_eq!(
-        (
-            geometry.tiling.packed_heads,
-            jobs.splits,
-            geometry.blocks.count
-        ),
+        (tiling.packed_heads, jobs.splits, geometry.blocks.count),
         (4, 16, 128)
     );
 }
@@ -83,16 +85,77 @@ fn decode_packs_heads_and_fills_the_chip() {
 #[test]
 fn even_jobs_fill_their_last_round() {
     let inputs = dense([32, 1, 32, 128], [32, 4096, 8, 128]);
-    let geometry = choose(&inputs, &Options::new()).unwrap().geometry;
-    assert_eq!((geometry.tiling.jobs, geometry.blocks.count), (256, 128));
+    let Choice { jobs, geometry, .. } = choose(&inputs, &Options::new()).unwrap();
+    assert_eq!((jobs.count, geometry.blocks.count), (256, 128));
 }
 
 #[test]
-fn ragged_decode_is_split_into_nearly_whole_rounds() {
-    let lengths = Layout::contiguous(DType::I32, &[8]).unwrap();
-    let inputs = dense([8, 4, 32, 128], [8, 16384, 8, 128]).kv_lens(lengths);
-    let geometry = choose(&inputs, &Options::new()).unwrap().geometry;
-    assert_eq!((geometry.tiling.jobs, geometry.blocks.count), (384, 132));
+fn a_ragged_batch_is_dealt_in_the_shares_of_an_even_one() {
+    let shares = |batch, keys, options: &Options| {
+        let lengths = Layout::contiguous(DType::I32, &[batch]).unwrap();
+        let inputs = dense([batch, 1, 32, 128], [batch, keys, 8, 128]).kv_lens(lengths);
+        let jobs = choose(&inputs, options).unwrap().jobs;
+        match jobs.prelude {
+            Some(Prelude::Deal(deal)) => Some((deal.shares, jobs.needs_workspace)),
+            _ => None,
+        }
+    };
+    let plain = Options::new();
+    assert_eq!(shares(8, 16384, &plain), Some((16, true)));
+    assert_eq!(shares(64, 16384, &plain), Some((25, false)));
+    assert_eq!(
+        [shares(64, 1024, &plain), shares(1, 16384, &plain)],
+        [None; 2]
+    );
+    assert_eq!(shares(8, 16384, &plain.clone().splits(3)), None);
+    // Only a sequence's own lengths may decide how an invariant call cuts it.
+    let invariant = plain.batch_invariant(true);
+    assert_eq!(shares(1, 16384, &invariant), Some((i32::MAX, true)));
+}
+
+#[test]
+fn each_change_to_the_scores_has_its_form() {
+    let shape = [2, 1024, 16, 128];
+    let layout = |dtype, shape: &[usize]| Layout::contiguous(dtype, shape).unwrap();
+    let masked = |dtype| dense(shape, shape).mask(layout(dtype, &[16, 1024, 1024]));
+    let sloped = dense(shape, shape).alibi_slopes(layout(DType::F32, &[16]));
+    let capped = |cap| Options::new().softcap(cap);
+    for (inputs, options, forms) in [
+        (dense(shape, shape), capped(50.0), [CAPPED_FORM, NO_FORM]),
+        (dense(shape, shape), capped(500.0), [NO_FORM; 2]),
+        (sloped.clone(), Options::new(), [SLOPED_FORM, NO_FORM]),
+        (sloped, capped(50.0), [NO_FORM; 2]),
+        (masked(DType::Bool), Options::new(), [BARE_FORM, NO_FORM]),
+        (
+            masked(DType::Bf16),
+            Options::new(),
+            [SCALED_FORM, BIASED_FORM],
+        ),
+        (masked(DType::F32), Options::new(), [SCALED_FORM, NO_FORM]),
+    ] {
+        let Choice {
+            name, jobs, tiling, ..
+        } = choose(&inputs, &options).unwrap();
+        assert_eq!(name, "masked-bf16-d128-128x128");
+        assert_eq!([tiling.whole_form, tiling.masked_form], forms);
+        assert_eq!(
+            matches!(jobs.prelude, Some(Prelude::Survey(_))),
+            inputs.mask.is_some()
+        );
+        assert!(!jobs.needs_workspace);
+    }
+}
+
+#[test]
+fn invariant_calls_take_one_consumer_only_if_every_sequence_fits_it() {
+    let kernel = |queries| {
+        let inputs = dense([2, queries, 32, 128], [2, 512, 8, 128]);
+        choose(&inputs, &Options::new().batch_invariant(true))
+            .unwrap()
+            .name
+    };
+    assert_eq!(kernel(16), "masked-bf16-d128-64x128");
+    assert_eq!(kernel(17), "masked-bf16-d128-128x128");
 }
 
 #[test]
@@ -137,16 +200,6 @@ fn the_latent_kernel_is_for_values_that_lie_in_the_keys() {
 }
 
 #[test]
-fn ragged_decode_is_not_split_where_partial_results_would_outweigh_the_gain() {
-    let splits = |heads| {
-        let lengths = Layout::contiguous(DType::I32, &[64]).unwrap();
-        let inputs = latent(64, heads, 4096).kv_lens(lengths);
-        choose(&inputs, &Options::new()).unwrap().jobs.splits
-    };
-    assert_eq!((splits(16), splits(128)), (4, 1));
-}
-
-#[test]
 fn a_cluster_shares_out_heads_if_it_can_and_otherwise_tokens() {
     let cover = |inputs| {
         let Choice { jobs, geometry, .. } =
@@ -174,7 +227,7 @@ fn clusters_and_short_tiles_of_wide_heads_are_left_to_tuning() {
 #[test]
 fn boxes_stay_within_short_tensors() {
     let inputs = dense([2, 3, 8, 64], [2, 77, 2, 64]);
-    let tiling = choose(&inputs, &Options::new()).unwrap().geometry.tiling;
+    let tiling = choose(&inputs, &Options::new()).unwrap().tiling;
     assert_eq!((tiling.group_tokens, tiling.box_keys), (3, 77));
 }
 
@@ -206,7 +259,7 @@ fn only_long_jobs_flush_their_sums() {
         let geometry = choose(&inputs, &Options::new().splits(splits))
             .unwrap()
             .geometry;
-        geometry.flush_offset.map(|_| geometry.tiling.flush_span)
+        geometry.flush_offset.map(|_| geometry.flush_steps)
     };
     assert_eq!(
         [flush_span(32768, 1), flush_span(32769, 1)],
@@ -214,7 +267,7 @@ fn only_long_jobs_flush_their_sums() {
     );
     assert_eq!(
         [flush_span(65536, 2), flush_span(65537, 2)],
-        [None, Some(512)]
+        [None, Some(256)]
     );
 }
 
@@ -235,11 +288,11 @@ fn pages_go_through_tma_when_a_box_fits_them() {
         (16, "decode", 16),
         (24, "decode", 8),
         (256, "decode", 64),
-        (5, "general", 0),
+        (5, "masked-bf16-d128-64x", 0),
     ] {
-        let Choice { name, geometry, .. } = choose(&paged(page_size), &Options::new()).unwrap();
+        let Choice { name, tiling, .. } = choose(&paged(page_size), &Options::new()).unwrap();
         assert!(name.starts_with(kind), "{}", name);
-        assert_eq!(geometry.tiling.box_keys, box_keys);
+        assert_eq!(tiling.box_keys, box_keys);
     }
 }
 

@@ -9,7 +9,7 @@ use crate::backend::Handle;
 use crate::backend::gpu::{
     Architecture, Blocks, Entry, Function, Jobs, Prelude, Sizes, Tile, parameter,
 };
-use crate::kernels::args::{AttentionArgs, MOST_DECODE_QUERIES, Rows};
+use crate::kernels::args::{AttentionArgs, MOST_DECODE_QUERIES, MOST_POOL_BYTES, Rows};
 use crate::kernels::radeon::{self, Kind, Variant};
 use crate::kernels::table::{Kernel, Role};
 use crate::problem::Problem;
@@ -119,9 +119,24 @@ impl Architecture for Radeon {
         let is_regular = |rows: &Rows, width: i64| {
             is_wide(rows, width) && (width * ELEMENT_BYTES..MAX_KEY_SPACING).contains(&rows.token)
         };
-        let regular_kv = is_regular(&args.k, head_dim)
-            && is_regular(&args.v, head_dim_v)
-            && args.sequences.page_size % 8 == 0;
+        let all = &args.sequences;
+        let is_small_pool = |rows: &Rows, width: i64| {
+            let end = i64::from(all.pages)
+                .saturating_mul(rows.batch)
+                .saturating_add(width * ELEMENT_BYTES);
+            is_wide(rows, width)
+                && (0..1 << 24).contains(&rows.batch)
+                && end <= MOST_POOL_BYTES.into()
+        };
+        let has_token_pages = all.page_size == 1
+            && all.pages <= 1 << 24
+            && all.block_table.column == size_of::<i32>() as i64
+            && is_small_pool(&args.k, head_dim)
+            && is_small_pool(&args.v, head_dim_v);
+        let regular_kv = has_token_pages
+            || is_regular(&args.k, head_dim)
+                && is_regular(&args.v, head_dim_v)
+                && args.sequences.page_size % 8 == 0;
         let (wide_q, wide_out) = (is_wide(&args.q, head_dim), is_wide(&args.out, head_dim_v));
         args.grid.wide_q = wide_q.into();
         args.grid.wide_k = is_wide(&args.k, head_dim).into();

@@ -10,7 +10,7 @@ use crate::accuracy::{self, Rule};
 use crate::backend::cuda::driver::{Hopper, cuda};
 use crate::{DType, Device, DeviceId, Inputs, Layout, Options, Outputs, reference};
 
-fn replay(q_shape: [usize; 4], kv_shape: [usize; 4], kernel: &str) {
+fn replay(q_shape: [usize; 4], kv_shape: [usize; 4], is_ragged: bool, kernel: &str) {
     let _turn = super::take_turn();
     let device = Device::open(DeviceId::Cuda(0)).unwrap();
     let (context, stream) = (Hopper::open(0).unwrap().0, device.stream().unwrap());
@@ -25,7 +25,12 @@ fn replay(q_shape: [usize; 4], kv_shape: [usize; 4], kernel: &str) {
         .unwrap();
     let options = Options::new().causal(true);
 
-    let inputs = Inputs::new(q_device.view(0, q_layout).unwrap(), &k_device, &v_device);
+    let lengths_layout = Layout::contiguous(DType::I32, &q_shape[..1]).unwrap();
+    let mut lengths_device = device.allocate(4 * q_shape[0]).unwrap();
+    let mut inputs = Inputs::new(q_device.view(0, q_layout).unwrap(), &k_device, &v_device);
+    if is_ragged {
+        inputs = inputs.kv_lens(lengths_device.view(0, lengths_layout).unwrap());
+    }
     let plan = device.plan(&inputs, &options).unwrap();
     assert!(
         plan.workspace_bytes() > 0,
@@ -53,7 +58,13 @@ fn replay(q_shape: [usize; 4], kv_shape: [usize; 4], kernel: &str) {
         .unwrap();
         assert!(ran.starts_with(kernel), "{ran}");
     }
-    for _ in 0..3 {
+    for round in 0..3 {
+        // Another sequence is the long one each time.
+        let length = |b| if is_ragged && b != round { 50 * b } else { kv_shape[1] } as i32;
+        let lengths = Vec::from_iter((0..q_shape[0]).map(length));
+        lengths_device
+            .write(&stream, 0, bytemuck::cast_slice(&lengths))
+            .unwrap();
         let q = random(q_shape);
         q_device
             .write(&stream, 0, bytemuck::cast_slice(q.as_slice().unwrap()))
@@ -61,7 +72,8 @@ fn replay(q_shape: [usize; 4], kv_shape: [usize; 4], kernel: &str) {
         // SAFETY: every buffer that the graph names is live until the download has waited for it.
         unsafe { cuda!(context, cuGraphLaunch(executable, raw)) }.unwrap();
         let result = out.download::<bf16>(&stream).unwrap();
-        let expected = reference::attention(&Inputs::new(&q, &k, &v), &options).unwrap();
+        let expected =
+            reference::attention(&Inputs::new(&q, &k, &v).kv_lens(&lengths[..]), &options).unwrap();
         let report = accuracy::check(&expected, &result, None, Rule::Standard).unwrap();
         assert!(report.passed(), "{report}");
     }
@@ -75,11 +87,17 @@ fn replay(q_shape: [usize; 4], kv_shape: [usize; 4], kernel: &str) {
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn prefill_with_a_job_counter_replays() {
-    replay([5, 400, 16, 64], [5, 400, 4, 64], "prefill");
+    replay([5, 400, 16, 64], [5, 400, 4, 64], false, "prefill");
 }
 
 #[test]
 #[ignore = "needs a Hopper GPU"]
 fn split_decode_replays() {
-    replay([1, 1, 8, 128], [1, 5000, 2, 128], "decode");
+    replay([1, 1, 8, 128], [1, 5000, 2, 128], false, "decode");
+}
+
+#[test]
+#[ignore = "needs a Hopper GPU"]
+fn dealt_decode_replays_on_new_lengths() {
+    replay([12, 1, 16, 64], [12, 9000, 8, 64], true, "decode");
 }

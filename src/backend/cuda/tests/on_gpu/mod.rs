@@ -96,8 +96,10 @@ fn fold<'a>(words: impl Iterator<Item = &'a u32>) -> u32 {
 #[ignore = "needs a Hopper GPU"]
 fn a_refused_launch_is_an_error() {
     let rig = Rig::new(cubin!("utilities"));
-    // SAFETY: the parameter is the kernel's, which cannot start with so many threads.
-    let result = unsafe { rig.launch("clear_job_counter", [1, 4096], &mut [parameter(&0_u64)]) };
+    let args = crate::kernels::args::AttentionArgs::default();
+    let mut parameters = [parameter(&args), parameter(&0_u32), parameter(&0_u32)];
+    // SAFETY: the parameters are the kernel's, which cannot start with so many threads.
+    let result = unsafe { rig.launch("clear_job_counter", [1, 4096], &mut parameters) };
     assert!(
         matches!(
             result,
