@@ -116,17 +116,23 @@ class ScoreRules {
     });
     const float top =
         float_max(float_max(largest[0], largest[1]), float_max(largest[2], largest[3]));
+    const float c0 = series.c0 * kLn2, c1 = series.c1 * kLn2, c2 = series.c2 * kLn2,
+                c3 = series.c3 * kLn2;
+    const auto by_series = [&](float product) {
+      const float y = product * product;
+      return product * fmaf(y, fmaf(y, fmaf(y, c3, c2), c1), c0);
+    };
     if (!any_lane(top * top >= series.limit)) {
-      const float c0 = series.c0 * kLn2, c1 = series.c1 * kLn2, c2 = series.c2 * kLn2,
-                  c3 = series.c3 * kLn2;
-      return scores.for_each([&](float& product, int, int) {
-        const float y = product * product;
-        product *= c0 + y * (c1 + y * (c2 + y * c3));
-      });
+      return scores.for_each([&](float& product, int, int) { product = by_series(product); });
     }
+    // Hidden keys may be stale, and have a say in which way is taken. So both give the same bits.
     const float inverse = fast_reciprocal(args_.softcap);
-    scores.for_each([&](float& product, int, int) {
-      product = soft_cap(product * args_.scale, args_.softcap, inverse);
+    scores.for_each([&](float& product, int half, int step) {
+      const float own = pinned(product),
+                  far_out = soft_cap(own * args_.scale, args_.softcap, inverse);
+      product = pinned(own * own < series.limit ? by_series(own) : far_out);
+      // More at once would spill.
+      if (half == 1 && step % 2 == 1) scheduling_fence();
     });
   }
 

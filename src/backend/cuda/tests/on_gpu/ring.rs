@@ -28,6 +28,7 @@ fn stress(kernel: &str) {
     let output = rig.upload(&[u32::MAX; BLOCKS * CONSUMERS * GROUP]);
     let address = input.as_raw().addr() as u64;
     let source = Source {
+        element_bytes: 2,
         rows: Rows {
             address,
             token: 128,
