@@ -101,7 +101,8 @@ fn a_ragged_batch_is_dealt_in_the_shares_of_an_even_one() {
         }
     };
     let plain = Options::new();
-    assert_eq!(shares(8, 16384, &plain), Some((16, true)));
+    // Five splits of each sequence, and then three jobs for every two blocks.
+    assert_eq!(shares(8, 16384, &plain), Some((40, true)));
     assert_eq!(shares(64, 16384, &plain), Some((25, false)));
     assert_eq!(
         [shares(64, 1024, &plain), shares(1, 16384, &plain)],
