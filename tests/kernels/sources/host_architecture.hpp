@@ -6,9 +6,20 @@
 
 #define WAVEATTN_KERNEL(threads) void
 #define WAVEATTN_IN_PLACE
+#define WAVEATTN_SHARED
 
 namespace waveattn {
 
+struct Octet {
+  u32 x, y, z, w;
+};
+
+constexpr int kSurveyStrips = 1;
+
+WAVEATTN_FN void allow_next_kernel() {}
+WAVEATTN_FN void lds_barrier() {}
+WAVEATTN_FN u32 lanes_where(bool condition) { return condition; }
+WAVEATTN_FN int count_bits(u32 bits) { return __builtin_popcount(bits); }
 WAVEATTN_FN u32 workgroup_id() { return 0; }
 WAVEATTN_FN u32 thread_id() { return 0; }
 WAVEATTN_FN float fast_exp2(float x) { return __builtin_exp2f(x); }
@@ -32,5 +43,6 @@ WAVEATTN_FN void store_global(u64 address, T value) {
 }
 
 WAVEATTN_FN int load_uniform(u64 address) { return load_global<int>(address); }
+WAVEATTN_FN int load_prepared(u64 address) { return load_uniform(address); }
 
 }  // namespace waveattn
