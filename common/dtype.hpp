@@ -18,6 +18,10 @@ WAVEATTN_FN constexpr T by_half_type(DType dtype, T for_f16, T for_bf16) {
     case DType::kF32:
     case DType::kI32:
     case DType::kBool:
+    case DType::kU8:
+    case DType::kF8E4M3:
+    case DType::kQ8_0:
+    case DType::kQ4_0:
       break;
   }
   __builtin_unreachable();

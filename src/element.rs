@@ -8,7 +8,7 @@ mod sealed {
     pub trait Sealed {}
 }
 
-/// A Rust type that a tensor can hold: `f16`, `bf16`, `f32`, `i32` or `bool`.
+/// A Rust type that a tensor can hold: `f16`, `bf16`, `f32`, `i32`, `bool` or `u8`.
 pub trait Element: sealed::Sealed + Copy + Default + Send + Sync + 'static {
     /// The matching run-time type.
     const DTYPE: DType;
@@ -25,7 +25,7 @@ macro_rules! elements {
         }
     )*};
 }
-elements!(f16 => F16, bf16 => Bf16, f32 => F32, i32 => I32, bool => Bool);
+elements!(f16 => F16, bf16 => Bf16, f32 => F32, i32 => I32, bool => Bool, u8 => U8);
 
 impl Float for f16 {}
 impl Float for bf16 {}

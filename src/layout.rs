@@ -73,6 +73,20 @@ impl Layout {
         self.dtype
     }
 
+    /// The same bytes as another type.
+    ///
+    /// # Errors
+    /// Unless the two are one type, or each is `u8` or quantised.
+    pub fn with_dtype(self, dtype: DType) -> Result<Self> {
+        let is_bytes = |dtype: DType| dtype == DType::U8 || dtype.is_quantised();
+        if dtype != self.dtype && !(is_bytes(dtype) && is_bytes(self.dtype)) {
+            let rule =
+                format!("{dtype} was asked for, and only u8 and quantised bytes change type");
+            return Err(Error::dtype("the tensor", self.dtype, rule));
+        }
+        Ok(Layout { dtype, ..self })
+    }
+
     /// The extent of each axis.
     pub fn shape(&self) -> &[usize] {
         &self.shape

@@ -41,6 +41,7 @@ mod options;
 #[doc(hidden)]
 pub mod probes;
 mod problem;
+pub mod quantised;
 pub mod reference;
 mod system;
 mod tensor;

@@ -42,10 +42,13 @@ pub struct Inputs<T> {
     pub(crate) tail_mask: Option<T>,
     pub(crate) alibi_slopes: Option<T>,
     pub(crate) sinks: Option<T>,
+    pub(crate) k_scale: Option<T>,
+    pub(crate) v_scale: Option<T>,
 }
 
 impl<'a> Inputs<Tensor<'a>> {
-    /// Queries, keys and values of one floating-point type.
+    /// Queries of a floating-point type. Keys and values each have that type or a
+    /// [quantised](crate::quantised) one, or beside `f32` queries a 16-bit one. `f16` and `bf16` never mix.
     pub fn new(
         q: impl Into<Tensor<'a>>,
         k: impl Into<Tensor<'a>>,
@@ -139,6 +142,10 @@ optional_inputs! {
     alibi_slopes(slopes);
     /// One more logit per head, unscaled and with a zero value. `[Hq]`, in `f32` or `q`'s type.
     sinks(sinks);
+    /// Multiplies the codes of an `fp8` `k`. `f32`, and it broadcasts to `[B, Hkv]`. The default is 1.
+    k_scale(scale);
+    /// The same for an `fp8` `v`.
+    v_scale(scale);
 }
 
 /// The memory that a launch writes. [`Plan`](crate::Plan) has an example.

@@ -66,6 +66,24 @@ impl<'a> Tensor<'a> {
         &self.layout
     }
 
+    /// Says what a tensor of bytes holds.
+    ///
+    /// ```
+    /// use waveattn::{DType, Tensor, ndarray::Array4};
+    ///
+    /// // 100 keys of 2 heads of size 64, which is two blocks of 34 bytes.
+    /// let bytes = Array4::<u8>::zeros([1, 100, 2, 68]);
+    /// let k = Tensor::from(&bytes).with_dtype(DType::Q8_0)?;
+    /// # Ok::<(), waveattn::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`Layout::with_dtype`].
+    pub fn with_dtype(self, dtype: DType) -> Result<Self> {
+        let layout = self.layout.with_dtype(dtype)?;
+        Ok(Tensor { layout, ..self })
+    }
+
     /// The device whose memory holds the tensor.
     pub fn device(&self) -> DeviceId {
         self.device
@@ -79,11 +97,12 @@ impl<'a> Tensor<'a> {
         self.device.expect(name, device)
     }
 
-    /// The tensor as an `ndarray` view. Booleans are viewed as [`BoolByte`].
+    /// The tensor as an `ndarray` view. Booleans are viewed as [`BoolByte`], and quantised types as `u8`.
     pub(crate) fn to_view<T: Stored>(&self, name: &'static str) -> Result<ArrayViewD<'a, T>> {
         self.expect_on(name, DeviceId::Cpu)?;
         let layout = &self.layout;
-        if layout.dtype() != T::STORED_AS {
+        let is_bytes = layout.dtype().is_quantised() && T::STORED_AS == DType::U8;
+        if layout.dtype() != T::STORED_AS && !is_bytes {
             return Err(Error::dtype(
                 name,
                 layout.dtype(),
@@ -207,6 +226,15 @@ impl<'a> TensorMut<'a> {
             tensor,
             memory: PhantomData,
         })
+    }
+
+    /// As [`Tensor::with_dtype`].
+    ///
+    /// # Errors
+    /// As for [`Layout::with_dtype`].
+    pub fn with_dtype(self, dtype: DType) -> Result<Self> {
+        let tensor = self.tensor.with_dtype(dtype)?;
+        Ok(TensorMut { tensor, ..self })
     }
 
     /// Borrows the tensor for reading.

@@ -11,6 +11,11 @@
 //!
 //! The norm and the bias leave out values below the type's smallest normal number. A NaN or an
 //! infinity must be the same on both sides.
+//!
+//! Where `q`, `k` and `v` differ in type, `ref` is taken on the dequantised values, and `eps` is that of
+//! the call's 16-bit type, or `f16`'s if it has none. It is doubled if `k` or `v` is quantised. A result
+//! also passes against `ref` on values rounded to that type: those of `k` and `v`, and each row of `q`
+//! after scaling it by a power of two.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -108,15 +113,25 @@ pub fn check<'a>(
         report: Report::default(),
     };
     judge.out(&Values::new("out", &out)?);
-    if let Some(lse) = lse {
+    if let Some(lse) = &lse {
         expect_shape(
             "lse",
             lse.layout().shape(),
             &lse_shape(&reference.out_shape),
         )?;
-        judge.lse(&Values::new("lse", &lse)?);
+        judge.lse(&Values::new("lse", lse)?);
     }
-    Ok(judge.report)
+    match &reference.rounded {
+        Some(rounded) if !judge.report.passed() => {
+            let second = check(rounded, out, lse, rule)?;
+            Ok(if second.passed() {
+                second
+            } else {
+                judge.report
+            })
+        }
+        _ => Ok(judge.report),
+    }
 }
 
 struct Judge<'a> {
@@ -136,9 +151,10 @@ impl Judge<'_> {
     }
 
     fn eps(&self, row: &Row) -> f64 {
+        let eps = self.precision().0 * (1.0 + f64::from(self.reference.is_quantised));
         match self.rule {
-            Rule::Standard => self.precision().0 + 2_f64.powi(-22) * row.top_score.abs(),
-            Rule::Strict => self.precision().0,
+            Rule::Standard => eps + 2_f64.powi(-22) * row.top_score.abs(),
+            Rule::Strict => eps,
         }
     }
 

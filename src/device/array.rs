@@ -55,6 +55,7 @@ impl Stream {
             DType::F32 => upload_as::<f32>(self, &tensor),
             DType::I32 => upload_as::<i32>(self, &tensor),
             DType::Bool => upload_as::<BoolByte>(self, &tensor),
+            DType::U8 | DType::F8E4M3 | DType::Q8_0 | DType::Q4_0 => upload_as::<u8>(self, &tensor),
         }
     }
 }
@@ -83,7 +84,7 @@ fn upload_as<T: Stored>(stream: &Stream, tensor: &Tensor<'_>) -> Result<DeviceAr
     (0..shape.len())
         .filter(|&axis| broadcast(axis))
         .for_each(|axis| strides[axis] = 0);
-    let layout = Layout::strided(T::STORED_AS, shape, &strides)?;
+    let layout = Layout::strided(tensor.layout().dtype(), shape, &strides)?;
     let mut buffer = stream.device().allocate(size_of_val(elements))?;
     buffer.write(stream, 0, bytemuck::cast_slice(elements))?;
     Ok(DeviceArray {

@@ -318,6 +318,12 @@ shared_structs! {
         /// The batch if its sequences share a mask that differs by head, and otherwise 1. So many run side
         /// by side, so that the mask comes from memory once.
         abreast: Divisor,
+        /// `dtype` is that of Q and the output. Blocks count their `element` stride for each byte.
+        k_dtype: DType,
+        v_dtype: DType,
+        /// In `f32`, with a row for each K/V head and a column for each sequence.
+        k_scale: Table,
+        v_scale: Table,
     }
 
     /// Attention over some of the keys.

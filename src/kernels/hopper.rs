@@ -101,6 +101,7 @@ fn describe(variant: Variant, dtype: DType) -> Kernel<Variant> {
         kind,
         role,
         is_general: variant.general,
+        is_mixed: false,
         dtype,
         head_dim: variant.head_dim,
         head_dim_v: variant.head_dim_v,

@@ -93,6 +93,7 @@ fn describe(variant: Variant, dtype: DType) -> Kernel<Variant> {
         kind,
         role,
         is_general: general,
+        is_mixed: false,
         dtype,
         head_dim: variant.head_dim,
         head_dim_v: variant.head_dim_v,

@@ -27,6 +27,9 @@ pub struct Kernel<Variant> {
     pub role: Role,
     /// Takes any strides, pages and modified scores. The others are built without those paths.
     pub is_general: bool,
+    /// Takes the calls whose q, k and v are not all of one type, and no others. It is general.
+    pub is_mixed: bool,
+    /// The type that it multiplies in.
     pub dtype: DType,
     /// The largest head sizes that it takes. Smaller ones are padded with zeros on the way in.
     pub head_dim: u32,

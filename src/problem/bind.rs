@@ -25,6 +25,8 @@ impl Problem {
         args.masks.kv_starts.address = address(&inputs.kv_starts);
         args.alibi_slopes.address = address(&inputs.alibi_slopes);
         args.sinks.address = address(&inputs.sinks);
+        args.k_scale.address = address(&inputs.k_scale);
+        args.v_scale.address = address(&inputs.v_scale);
         args.sequences.kv_lens.address = address(&inputs.kv_lens);
         args.sequences.cu_seqlens_q.address = address(&inputs.cu_seqlens_q);
         args.sequences.cu_seqlens_k.address = address(&inputs.cu_seqlens_k);

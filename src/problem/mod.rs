@@ -6,11 +6,13 @@ mod divisor;
 mod indices;
 mod masks;
 mod shapes;
+mod types;
 
 pub(crate) use band::Visibility;
 pub(crate) use bind::{lse_rows, rows, table};
 pub(crate) use indices::check_indices;
-pub(crate) use shapes::{expect_dtype, expect_shape};
+pub(crate) use shapes::expect_shape;
+pub(crate) use types::{expect_dtype, scale_table};
 
 use crate::kernels::args::AttentionArgs;
 use crate::layout::Axes;
@@ -72,6 +74,19 @@ impl Problem {
 
     pub fn dtype(&self) -> DType {
         self.layouts.q.dtype()
+    }
+
+    /// Whether q, k and v are not all of one type.
+    pub fn is_mixed(&self) -> bool {
+        [self.args.k_dtype, self.args.v_dtype] != [self.dtype(); 2]
+    }
+
+    /// The type that a GPU multiplies in: the call's 16-bit type, or `f16` if it has none.
+    pub fn half_type(&self) -> DType {
+        match [self.dtype(), self.args.k_dtype, self.args.v_dtype].contains(&DType::Bf16) {
+            true => DType::Bf16,
+            false => DType::F16,
+        }
     }
 
     pub fn has_packed_queries(&self) -> bool {

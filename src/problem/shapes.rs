@@ -1,9 +1,11 @@
-//! Checks that the tensors' types and shapes fit each other.
+//! Checks that the tensors' shapes fit each other.
 
 use super::bind::stride_from_end;
-use super::{rows, table};
+use super::types::check_types;
+use super::{rows, scale_table, table};
 use crate::kernels::args::{AttentionArgs, Divisor, MAX_LENGTH, Masks, Sequences, Table};
-use crate::{DType, Error, Inputs, Layout, Result};
+use crate::kernels::dtype::BLOCK_VALUES;
+use crate::{Error, Inputs, Layout, Result};
 
 /// The sizes, strides and types of a call whose tensors fit each other.
 pub(super) fn describe(inputs: &Inputs<Layout>) -> Result<AttentionArgs> {
@@ -25,7 +27,14 @@ pub(super) fn describe(inputs: &Inputs<Layout>) -> Result<AttentionArgs> {
     }
     let slopes = (inputs.alibi_slopes.as_ref()).map(|slopes| alibi_slopes(slopes, batch, heads));
     let dtype = |layout: &Option<Layout>| layout.as_ref().unwrap_or(&inputs.q).dtype();
+    let scale = |name, scale: &Option<Layout>, of: &Layout| {
+        scale_table(name, scale.as_ref(), of.dtype(), [batch, heads_kv as usize])
+    };
     Ok(AttentionArgs {
+        k_scale: scale("k_scale", &inputs.k_scale, &inputs.k)?,
+        v_scale: scale("v_scale", &inputs.v_scale, &inputs.v)?,
+        k_dtype: inputs.k.dtype(),
+        v_dtype: inputs.v.dtype(),
         q: rows(&inputs.q, 0),
         k: rows(&inputs.k, 0),
         v: rows(&inputs.v, 0),
@@ -66,19 +75,6 @@ pub(crate) fn expect_shape(
     ))
 }
 
-pub(crate) fn expect_dtype(name: &'static str, layout: &Layout, allowed: &[DType]) -> Result<()> {
-    if allowed.contains(&layout.dtype()) {
-        return Ok(());
-    }
-    let mut names: Vec<String> = allowed.iter().map(DType::to_string).collect();
-    names.dedup();
-    Err(Error::dtype(
-        name,
-        layout.dtype(),
-        format!("must be {}", names.join(" or ")),
-    ))
-}
-
 fn check_combination(inputs: &Inputs<Layout>) -> Result<()> {
     let rule = match inputs.block_table {
         Some(_) if inputs.kv_lens.is_none() => "it needs kv_lens too",
@@ -86,25 +82,6 @@ fn check_combination(inputs: &Inputs<Layout>) -> Result<()> {
         _ => return Ok(()),
     };
     Err(Error::value("block_table", "given", rule))
-}
-
-fn check_types(inputs: &Inputs<Layout>) -> Result<()> {
-    let dtype = inputs.q.dtype();
-    for (name, layout) in inputs.slots() {
-        let Some(layout) = layout else { continue };
-        match name {
-            "q" => expect_dtype(name, layout, &[DType::F16, DType::Bf16, DType::F32])?,
-            "k" | "v" if layout.dtype() != dtype => {
-                return Err(Error::dtype(name, layout.dtype(), format!("q is {dtype}")));
-            }
-            "k" | "v" => {}
-            "mask" => expect_dtype(name, layout, &[DType::Bool, DType::F32, dtype])?,
-            "block_mask" | "tail_mask" => expect_dtype(name, layout, &[DType::Bool])?,
-            "alibi_slopes" | "sinks" => expect_dtype(name, layout, &[DType::F32, dtype])?,
-            _ => expect_dtype(name, layout, &[DType::I32])?,
-        }
-    }
-    Ok(())
 }
 
 /// Returns `[Hq, Hkv, D, Dv]`.
@@ -172,7 +149,13 @@ fn heads_and_size(name: &'static str, layout: &Layout, axes: &(usize, String)) -
             "its head size must be at least 1",
         ));
     }
-    Ok([shape[rank - 2] as i32, shape[rank - 1] as i32])
+    let dtype = layout.dtype();
+    let size = dtype.head_dim_of(shape[rank - 1]).ok_or_else(|| {
+        let bytes = dtype.stored_width(BLOCK_VALUES).unwrap_or_default();
+        let rule = format!("its last axis must be whole {dtype} blocks of {bytes} bytes");
+        Error::shape(name, shape, rule)
+    })?;
+    Ok([shape[rank - 2] as i32, size as i32])
 }
 
 fn sequences(inputs: &Inputs<Layout>) -> Result<Sequences> {

@@ -3,11 +3,12 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use ndarray::{ArrayViewMut2, ArrayViewMut3};
+use half::{bf16, f16};
+use ndarray::{Array1, ArrayViewMut2, ArrayViewMut3};
 
 use super::{Row, Values};
 use crate::system::try_collect;
-use crate::{Inputs, Options, Result, Tensor};
+use crate::{DType, Inputs, Options, Result, Tensor};
 
 /// A valid call.
 pub(super) struct Call<'a> {
@@ -15,6 +16,8 @@ pub(super) struct Call<'a> {
     options: &'a Options,
     scale: f64,
     query_starts: Option<Vec<f64>>,
+    /// The 16-bit type that queries, keys and values are rounded to first, if any.
+    pub rounding: Option<DType>,
 }
 
 /// One query and head of a sequence.
@@ -47,6 +50,7 @@ impl<'a> Call<'a> {
                 .as_ref()
                 .map(|t| t.row([0; 3]).to_vec()),
             tensors,
+            rounding: None,
         })
     }
 
@@ -86,18 +90,29 @@ impl<'a> Call<'a> {
         let (sequence, kv_head) = (first.sequence, first.kv_head);
         let keys = first.band.start..last.band.end;
         // Only the first query that sees a key reads it, or its page number.
-        let read = |tensor: &Values<'_>, j| tensor.row(self.place(sequence, j, kv_head));
+        let read = |tensor: &Values<'_>, scales: &Option<Values<'_>>, j| {
+            let scale = scales.as_ref().map(|s| s.get([0, 0, sequence, kv_head]));
+            let row = tensor.row(self.place(sequence, j, kv_head));
+            self.rounded(row * scale.unwrap_or(1.0))
+        };
+        let Inputs {
+            k,
+            v,
+            k_scale,
+            v_scale,
+            ..
+        } = &self.tensors;
 
         let mut scores =
             (work.iter().map(|(query, ..)| self.mask_terms(query))).collect::<Result<Vec<_>>>()?;
         let queries: Vec<_> = (work.iter())
-            .map(|(query, ..)| self.tensors.q.row(query.index))
+            .map(|(query, ..)| self.read_query(query.index))
             .collect();
         for j in keys.clone() {
             let mut key = None;
             for (((query, ..), q), scores) in zip(zip(&*work, &queries), &mut scores) {
                 if let Some(score) = query.at(j, scores) {
-                    let key = key.get_or_insert_with(|| read(&self.tensors.k, j));
+                    let key = key.get_or_insert_with(|| read(k, k_scale, j));
                     *score += self.score(query, j, q.dot(key));
                 }
             }
@@ -114,7 +129,7 @@ impl<'a> Call<'a> {
             let mut value = None;
             for ((query, sums), weights) in zip(&mut totals, &mut weights) {
                 if let Some(&mut weight) = query.at(j, weights) {
-                    let value = value.get_or_insert_with(|| read(&self.tensors.v, j).to_vec());
+                    let value = value.get_or_insert_with(|| read(v, v_scale, j).to_vec());
                     let (out, magnitude) = sums.split_at_mut(value.len());
                     for d in 0..value.len() {
                         out[d] += weight * value[d];
@@ -127,6 +142,25 @@ impl<'a> Call<'a> {
             *sums /= denominator;
         }
         Ok(())
+    }
+
+    fn rounded(&self, row: Array1<f64>) -> Array1<f64> {
+        match self.rounding {
+            None => row,
+            Some(DType::Bf16) => row.mapv_into(|x| bf16::from_f32(x as f32).into()),
+            Some(_) => row.mapv_into(|x| f16::from_f32(x as f32).into()),
+        }
+    }
+
+    /// A row is rounded in units that put its largest magnitude near the top of `f16`'s range.
+    fn read_query(&self, index: [usize; 3]) -> Array1<f64> {
+        let row = self.tensors.q.row(index);
+        let largest = row.fold(0.0, |most, x| x.abs().max(most));
+        let unit = (largest.log2().floor() - 14.0).exp2();
+        match self.tensors.q {
+            Values::F32(_) if unit.is_normal() => self.rounded(row / unit) * unit,
+            _ => row,
+        }
     }
 
     /// `None` for a row of `q` that belongs to no sequence.

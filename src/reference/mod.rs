@@ -37,7 +37,11 @@ const ROWS_PER_TASK: usize = 32;
 /// The exact result of a call, with all that [`accuracy::check`](crate::accuracy::check) needs.
 #[derive(Clone, Debug)]
 pub struct Reference {
+    /// The type whose precision is asked for, and whether keys or values are quantised.
     pub(crate) dtype: DType,
+    pub(crate) is_quantised: bool,
+    /// For a call of mixed types, the result on its values rounded to that type.
+    pub(crate) rounded: Option<Box<Reference>>,
     pub(crate) out_shape: Vec<usize>,
     pub(crate) rows: Vec<Row>,
     /// For each row, its `out` and then the same weighted sum over the values' magnitudes.
@@ -88,10 +92,9 @@ fn compute<Numbers: ExactSizeIterator<Item = usize>>(
     let problem = Problem::new(inputs, options)?;
     check_indices(&problem, inputs)?;
     pool::threads()?;
-    let call = Call::new(inputs, options)?;
+    let mut call = Call::new(inputs, options)?;
     let chosen = choose_rows(call.row_count())?;
-    let width = problem.args.head_dim_v as usize;
-    let mut sums = filled(&[chosen.len(), 2, width], 0.0)?;
+    let sums = filled(&[chosen.len(), 2, problem.args.head_dim_v as usize], 0.0)?;
     let of_no_sequence = |number| Row {
         index: call.index(number),
         lse: f64::NEG_INFINITY,
@@ -103,6 +106,25 @@ fn compute<Numbers: ExactSizeIterator<Item = usize>>(
         (batch, call.kv_head(head), token, head)
     });
     rows.dedup_by_key(|row| row.index);
+    let mut rounded = None;
+    if problem.is_mixed() {
+        let rows = try_collect(rows.len(), rows.iter().cloned())?;
+        call.rounding = Some(problem.half_type());
+        rounded = Some(attend(&problem, &call, rows, filled(sums.shape(), 0.0)?)?.into());
+        call.rounding = None;
+    }
+    let exact = attend(&problem, &call, rows, sums)?;
+    Ok(Reference { rounded, ..exact })
+}
+
+/// `sums` is zeros, with room for the rows.
+fn attend(
+    problem: &Problem,
+    call: &Call<'_>,
+    mut rows: Vec<Row>,
+    mut sums: ArrayD<f64>,
+) -> Result<Reference> {
+    let (args, width) = (&problem.args, problem.args.head_dim_v as usize);
     sums.slice_axis_inplace(Axis(0), (..rows.len()).into());
     let floats = sums.as_slice_mut().expect("it is contiguous");
     (rows.par_chunks_mut(ROWS_PER_TASK))
@@ -112,7 +134,12 @@ fn compute<Numbers: ExactSizeIterator<Item = usize>>(
             call.attend(rows, sums.expect("the sizes are equal"))
         })?;
     Ok(Reference {
-        dtype: problem.dtype(),
+        dtype: match problem.is_mixed() {
+            true => problem.half_type(),
+            false => problem.dtype(),
+        },
+        is_quantised: args.k_dtype.is_quantised() || args.v_dtype.is_quantised(),
+        rounded: None,
         out_shape: problem.out_shape().to_vec(),
         rows,
         sums: sums.into_dimensionality().expect("it has three axes"),
@@ -145,14 +172,20 @@ impl Reference {
         Ok(lse)
     }
 
-    /// Puts another program's `out` in place of this one's. The accuracy bounds stay as they are.
+    /// Puts another program's `out` in place of this one's. The accuracy bounds stay as they are, and
+    /// so does the distance to the result on rounded values.
     ///
     /// # Errors
     /// If its shape is not that of `out`.
     pub fn with_out(mut self, out: ArrayViewD<'_, f64>) -> Result<Self> {
         expect_shape("expected_out", out.shape(), &self.out_shape)?;
-        for (row, mut sums) in zip(&self.rows, self.sums.outer_iter_mut()) {
-            sums.row_mut(0).assign(&values::lane(out.view(), row.index));
+        for (n, row) in self.rows.iter().enumerate() {
+            for (d, &new) in values::lane(out.view(), row.index).iter().enumerate() {
+                let old = std::mem::replace(&mut self.sums[[n, 0, d]], new);
+                if let Some(rounded) = &mut self.rounded {
+                    follow(&mut rounded.sums[[n, 0, d]], old, new);
+                }
+            }
         }
         Ok(self)
     }
@@ -163,12 +196,21 @@ impl Reference {
     /// If its shape is not that of `lse`.
     pub fn with_lse(mut self, lse: ArrayViewD<'_, f64>) -> Result<Self> {
         expect_shape("expected_lse", lse.shape(), &lse_shape(&self.out_shape))?;
-        for row in &mut self.rows {
+        for (n, row) in self.rows.iter_mut().enumerate() {
             let [batch, token, head] = row.index;
-            row.lse = values::lane(lse.view(), [0, batch, head])[token];
+            let new = values::lane(lse.view(), [0, batch, head])[token];
+            let old = std::mem::replace(&mut row.lse, new);
+            if let Some(rounded) = &mut self.rounded {
+                follow(&mut rounded.rows[n].lse, old, new);
+            }
         }
         Ok(self)
     }
+}
+
+/// Keeps `value` as far from `new` as it was from `old`.
+fn follow(value: &mut f64, old: f64, new: f64) {
+    *value = new + if old.is_finite() { *value - old } else { 0.0 };
 }
 
 /// A broadcast tensor can stand for any size, and `ndarray` aborts when an allocation fails.

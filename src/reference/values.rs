@@ -4,7 +4,7 @@ use half::{bf16, f16};
 use ndarray::{Array1, ArrayBase, ArrayView4, Axis, Data, Ix1, Ix4, IxDyn};
 
 use crate::tensor::BoolByte;
-use crate::{DType, Result, Tensor};
+use crate::{DType, Result, Tensor, quantised};
 
 /// A tensor in host memory, with leading axes added to make four.
 pub(crate) enum Values<'a> {
@@ -13,6 +13,8 @@ pub(crate) enum Values<'a> {
     F32(ArrayView4<'a, f32>),
     I32(ArrayView4<'a, i32>),
     Bool(ArrayView4<'a, BoolByte>),
+    /// Only a [`row`](Self::row) of a quantised type is expanded.
+    Bytes(ArrayView4<'a, u8>, DType),
 }
 
 impl<'a> Values<'a> {
@@ -24,6 +26,9 @@ impl<'a> Values<'a> {
             DType::F32 => Values::F32(four_axes(tensor.to_view(name)?)),
             DType::I32 => Values::I32(four_axes(tensor.to_view(name)?)),
             DType::Bool => Values::Bool(four_axes(tensor.to_view(name)?)),
+            dtype @ (DType::U8 | DType::F8E4M3 | DType::Q8_0 | DType::Q4_0) => {
+                Values::Bytes(four_axes(tensor.to_view(name)?), dtype)
+            }
         })
     }
 
@@ -34,6 +39,7 @@ impl<'a> Values<'a> {
             Values::F32(view) => view.dim(),
             Values::I32(view) => view.dim(),
             Values::Bool(view) => view.dim(),
+            Values::Bytes(view, _) => view.dim(),
         }
         .into()
     }
@@ -49,6 +55,7 @@ impl<'a> Values<'a> {
             Values::F32(view) => view[index].into(),
             Values::I32(view) => view[index].into(),
             Values::Bool(view) => (view[index].0 != 0).into(),
+            Values::Bytes(view, _) => view[index].into(),
         }
     }
 
@@ -65,6 +72,13 @@ impl<'a> Values<'a> {
             Values::F32(view) => broadcast_lane(*view, index).mapv(f64::from),
             Values::I32(view) => broadcast_lane(*view, index).mapv(f64::from),
             Values::Bool(view) => broadcast_lane(*view, index).mapv(|b| f64::from(b.0 != 0)),
+            Values::Bytes(view, dtype) => {
+                let bytes = broadcast_lane(*view, index).to_vec();
+                // What is no quantised row has no numbers.
+                let mut values = vec![f32::NAN; dtype.head_dim_of(bytes.len()).unwrap_or(1)];
+                quantised::decode(*dtype, &bytes, &mut values).unwrap_or_default();
+                values.into_iter().map(f64::from).collect()
+            }
         }
     }
 }

@@ -154,6 +154,10 @@ impl Call {
             length as u64 / if offsets.is_some() { batch } else { 1 }
         };
         let (dtype, head_dim, head_dim_v) = (problem.dtype(), args.head_dim, args.head_dim_v);
+        let dtype = match problem.is_mixed() {
+            true => format!("{dtype}/{}/{}", args.k_dtype, args.v_dtype),
+            false => dtype.to_string(),
+        };
         Call {
             class: format!("{dtype} {head_dim}/{head_dim_v} {mask} {default_kernel}"),
             sizes: [

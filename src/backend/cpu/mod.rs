@@ -117,6 +117,12 @@ impl Backend for Cpu {
             let feature = format!("schedule {schedule}, which is for Radeon kernels");
             return Err(Error::unsupported(DeviceId::Cpu, feature));
         }
+        if problem.is_mixed() {
+            return Err(Error::unsupported(
+                DeviceId::Cpu,
+                "q, k and v of different types",
+            ));
+        }
         let paths = paths::available().iter();
         let eligible = paths.filter(|path| path.takes(problem.dtype()));
         Ok(eligible.map(|path| path.name).collect())

@@ -25,7 +25,7 @@ macro_rules! with_float_type {
                 type $name = f32;
                 $work
             }
-            DType::I32 | DType::Bool => unreachable!("only floats are multiplied"),
+            _ => unreachable!("only floats are multiplied"),
         }
     };
 }
@@ -54,7 +54,7 @@ pub(super) unsafe fn load<S: Simd, T: Element>(
             DType::Bf16 => simd.load_bf16(first.cast::<u16>().add(start)),
             DType::Bool => simd.load_u8(first.add(start)),
             DType::F32 => simd.load_f32(first.cast::<f32>().add(start)),
-            DType::I32 => unreachable!("indices are not read as rows"),
+            _ => unreachable!("indices are not read as rows"),
         }
     }
 }
@@ -126,7 +126,7 @@ impl Row {
                 DType::Bf16 => f32::from_bits(u32::from(element.cast::<u16>().read()) << 16),
                 DType::Bool => element.read().into(),
                 DType::F32 => element.cast::<f32>().read(),
-                DType::I32 => unreachable!("indices are not read as rows"),
+                _ => unreachable!("indices are not read as rows"),
             }
         }
     }
@@ -193,7 +193,7 @@ impl Row {
                     DType::F16 => simd.store_f16(self.first.cast::<u16>().add(start), vector),
                     DType::Bf16 => simd.store_bf16(self.first.cast::<u16>().add(start), vector),
                     DType::F32 => simd.store_f32(self.first.cast::<f32>().add(start), vector),
-                    DType::I32 | DType::Bool => unreachable!("only floats are written"),
+                    _ => unreachable!("only floats are written"),
                 }
             }
         }
@@ -210,7 +210,7 @@ impl Row {
                 DType::F16 => element.cast::<f16>().write(f16::from_f32(value)),
                 DType::Bf16 => element.cast::<bf16>().write(bf16::from_f32(value)),
                 DType::F32 => element.cast::<f32>().write(value),
-                DType::I32 | DType::Bool => unreachable!("only floats are written"),
+                _ => unreachable!("only floats are written"),
             }
         }
     }

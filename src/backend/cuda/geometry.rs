@@ -247,7 +247,7 @@ fn run_keys(dtype: DType) -> u32 {
     match dtype {
         DType::F16 => 4096,
         DType::Bf16 => 32768,
-        DType::F32 | DType::I32 | DType::Bool => unreachable!("no kernel has this type"),
+        _ => unreachable!("no kernel has this type"),
     }
 }
 

@@ -4,7 +4,7 @@
 use super::prelude::Prelude;
 use crate::kernels::args::{AttentionArgs, Divisor, SPLIT_ROW_MULTIPLE};
 use crate::problem::Problem;
-use crate::{DeviceInfo, Error, Result};
+use crate::{DeviceInfo, Error, Layout, Result};
 
 /// Kernels number jobs and rows in `i32`, and every block may count one job past the end.
 pub const MOST_JOBS: u64 = 1 << 30;
@@ -36,6 +36,8 @@ impl Sizes {
             |length: i32, packed| (length as u64).div_ceil(if packed { batch.max(1) } else { 1 });
         let tokens = args.sequences.len_q as u64 * if packed_q { 1 } else { batch };
         let padded_row = (args.head_dim_v as u64).next_multiple_of(SPLIT_ROW_MULTIPLE as u64);
+        let row_bytes =
+            |rows: &Layout| (rows.shape().last().unwrap_or(&0) * rows.dtype().size()) as u64;
         Sizes {
             batch,
             queries: mean(args.sequences.len_q, packed_q),
@@ -43,7 +45,7 @@ impl Sizes {
             heads_per_kv_head: (args.heads_q / args.heads_kv).max(1) as u64,
             output_rows: tokens.saturating_mul(args.heads_q as u64),
             window: (i64::from(args.band.upper) - i64::from(args.band.lower) + 1).max(0) as u64,
-            key_bytes: (args.head_dim + args.head_dim_v) as u64 * args.dtype.size() as u64,
+            key_bytes: row_bytes(&problem.layouts.k) + row_bytes(&problem.layouts.v),
             split_row_bytes: 4 * (2 + padded_row),
         }
     }

@@ -100,10 +100,9 @@ fn value_parts(args: AttentionArgs, width: u32) -> impl Iterator<Item = Attentio
         .map(move |first| {
             let mut part = args;
             part.head_dim_v = width.min((args.head_dim_v - first) as u32) as i32;
-            for rows in [&mut part.v, &mut part.out] {
-                rows.address = rows
-                    .address
-                    .wrapping_add_signed(i64::from(first) * rows.element);
+            for (rows, dtype) in [(&mut part.v, args.v_dtype), (&mut part.out, args.dtype)] {
+                let skipped = dtype.stored_width(first as usize).expect("whole blocks") as i64;
+                rows.address = rows.address.wrapping_add_signed(skipped * rows.element);
             }
             part
         })

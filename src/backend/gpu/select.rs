@@ -15,13 +15,17 @@ pub fn eligible<A: Architecture>(
 ) -> Result<Vec<Entry<A>>> {
     let (args, layouts, dtype) = (&problem.args, &problem.layouts, problem.dtype());
     let unsupported = |feature: String| Err(Error::unsupported(device.id, feature));
-    if !DTYPES.contains(&dtype) {
+    if !problem.is_mixed() && !DTYPES.contains(&dtype) {
         let dtypes = DTYPES.map(|dtype| dtype.to_string()).join(" or ");
         return unsupported(format!("{dtype} tensors; use {dtypes}, or the CPU"));
     }
+    if [args.k_dtype, args.v_dtype].contains(&DType::F32) {
+        return unsupported("f32 keys or values; use 16 bits or fewer, or the CPU".into());
+    }
     let schedule = problem.schedule.map(|schedule| schedule.to_string());
     let holds = |kernel: Entry<A>| {
-        kernel.dtype == dtype
+        kernel.dtype == problem.half_type()
+            && kernel.is_mixed == problem.is_mixed()
             && kernel.head_dim >= args.head_dim as u32
             && kernel.head_dim_v >= A::VALUE_COLUMNS_PER_LAUNCH.min(args.head_dim_v as u32)
             && schedule
