@@ -151,14 +151,16 @@ impl<'a> Block<'a> {
 
     pub fn k(&self, keys: Range<usize>) -> Tile {
         let (args, shape) = (self.args, [self.args.heads_kv, self.args.head_dim]);
-        // SAFETY: this is the call's K, with its shape and type.
-        unsafe { Tile::new(&self.sequence, keys, &args.k, shape, args.dtype) }
+        let stored = (args.k_dtype, &args.k_scale);
+        // SAFETY: this is the call's K, with its shape, type and scales.
+        unsafe { Tile::new(&self.sequence, keys, &args.k, shape, stored) }
     }
 
     pub fn v(&self, keys: Range<usize>) -> Tile {
         let (args, shape) = (self.args, [self.args.heads_kv, self.args.head_dim_v]);
-        // SAFETY: this is the call's V, with its shape and type.
-        unsafe { Tile::new(&self.sequence, keys, &args.v, shape, args.dtype) }
+        let stored = (args.v_dtype, &args.v_scale);
+        // SAFETY: this is the call's V, with its shape, type and scales.
+        unsafe { Tile::new(&self.sequence, keys, &args.v, shape, stored) }
     }
 
     #[inline(always)]

@@ -7,15 +7,15 @@ use std::ops::Range;
 
 use super::bias::{self, BIAS_STRIDE, Effect, HIDDEN};
 use super::block::Block;
+use super::format::{Format, load, span, with_format};
 use super::partial::{self, Totals, partial_len};
 use super::prefetch::prefetch_bytes;
-use super::row::{load, with_float_type};
 use super::scratch::{self, carve, whole_lines};
 use super::sequence::{HeadTile, Tile};
 use super::simd::math::{EXP2, log_weight, origin};
 use super::simd::{Simd, vectorized};
+use crate::DType;
 use crate::kernels::args::AttentionArgs;
-use crate::{DType, Element};
 
 /// The most rows of a K/V head that the kernel takes.
 pub(super) const MAX_DECODE_ROWS: usize = 24;
@@ -25,7 +25,7 @@ const TILE_KEYS: usize = 64;
 /// Calls a product with its type and its number of queries as constants.
 macro_rules! specialize {
     ($product:ident, $dtype:expr, $queries:expr, $($argument:expr),*) => {
-        with_float_type!($dtype, T => match $queries {
+        with_format!($dtype, T => match $queries {
             4 if S::REGISTER_QUERIES >= 4 => $product::<S, T, 4>($($argument),*),
             3 if S::REGISTER_QUERIES >= 3 => $product::<S, T, 3>($($argument),*),
             2 => $product::<S, T, 2>($($argument),*),
@@ -307,7 +307,7 @@ fn prefetch_row(tile: Option<HeadTile<'_>>, key: usize) {
 }
 
 /// The dot products of `QUERIES` queries with a tile of keys, four keys at a time.
-fn dot_keys<S: Simd, T: Element, const QUERIES: usize>(
+fn dot_keys<S: Simd, T: Format, const QUERIES: usize>(
     simd: S,
     q: &[f32],
     k: HeadTile<'_>,
@@ -329,14 +329,18 @@ fn dot_keys<S: Simd, T: Element, const QUERIES: usize>(
                 prefetch_row(ahead, first + i);
             }
             let mut sums = [[simd.splat(0.0); 4]; QUERIES];
-            for start in (0..k.head_dim() / S::LANES).map(|vector| vector * S::LANES) {
-                for (i, &row) in rows.iter().enumerate() {
-                    // SAFETY: the key is whole vectors of this type, and `start` is within it.
-                    let key = unsafe { load::<S, T>(simd, row, start) };
-                    for (query, sums) in sums.iter_mut().enumerate() {
-                        // SAFETY: `q` was checked to hold the queries, each as long as a key.
-                        let query = unsafe { simd.load_f32(q.add(query * q_stride + start)) };
-                        sums[i] = simd.mul_add(query, key, sums[i]);
+            let (span, span_bytes) = span::<S, T>();
+            for number in 0..k.head_dim() / span {
+                let (q, offset) = (q.wrapping_add(number * span), number * span_bytes);
+                for start in (0..span / S::LANES).map(|vector| vector * S::LANES) {
+                    for (i, &row) in rows.iter().enumerate() {
+                        // SAFETY: the key is whole spans of this type, and this is one of them.
+                        let key = unsafe { load::<S, T>(simd, row.add(offset), start, k.scale()) };
+                        for (query, sums) in sums.iter_mut().enumerate() {
+                            // SAFETY: `q` was checked to hold the queries, each as long as a key.
+                            let query = unsafe { simd.load_f32(q.add(query * q_stride + start)) };
+                            sums[i] = simd.mul_add(query, key, sums[i]);
+                        }
                     }
                 }
             }
@@ -356,7 +360,7 @@ struct Update<'a> {
 }
 
 /// Adds a tile's weighted values to the outputs of `QUERIES` queries.
-fn sum_values<S: Simd, T: Element, const QUERIES: usize>(
+fn sum_values<S: Simd, T: Format, const QUERIES: usize>(
     simd: S,
     v: HeadTile<'_>,
     mut ahead: Option<HeadTile<'_>>,
@@ -374,7 +378,7 @@ fn sum_values<S: Simd, T: Element, const QUERIES: usize>(
 }
 
 #[inline(always)]
-fn sum_columns<S: Simd, T: Element, const QUERIES: usize, const VECTORS: usize>(
+fn sum_columns<S: Simd, T: Format, const QUERIES: usize, const VECTORS: usize>(
     simd: S,
     v: HeadTile<'_>,
     start: usize,
@@ -383,13 +387,16 @@ fn sum_columns<S: Simd, T: Element, const QUERIES: usize, const VECTORS: usize>(
 ) {
     assert!(v.dtype() == T::DTYPE && v.is_whole_vectors(S::LANES));
     assert!(start + VECTORS * S::LANES <= v.head_dim() && v.keys() <= TILE_KEYS);
+    // This changes nothing, but shows the compiler which vectors share a block.
+    let start = start / (VECTORS * S::LANES) * (VECTORS * S::LANES);
     let weights = &update.weights[..QUERIES * TILE_KEYS];
     let mut sums = [[simd.splat(0.0); VECTORS]; QUERIES];
     for key in 0..v.keys() {
         prefetch_row(ahead, key);
         for i in 0..VECTORS {
             // SAFETY: the row is contiguous, has this type, and was checked to hold the vectors.
-            let values = unsafe { load::<S, T>(simd, v.first(key), start + i * S::LANES) };
+            let values =
+                unsafe { load::<S, T>(simd, v.first(key), start + i * S::LANES, v.scale()) };
             for (query, sums) in sums.iter_mut().enumerate() {
                 sums[i] = simd.mul_add(
                     simd.splat(weights[query * TILE_KEYS + key]),

@@ -4,6 +4,7 @@ mod append;
 mod bias;
 mod block;
 mod decode;
+mod format;
 mod info;
 mod launch;
 mod memory;
@@ -117,14 +118,8 @@ impl Backend for Cpu {
             let feature = format!("schedule {schedule}, which is for Radeon kernels");
             return Err(Error::unsupported(DeviceId::Cpu, feature));
         }
-        if problem.is_mixed() {
-            return Err(Error::unsupported(
-                DeviceId::Cpu,
-                "q, k and v of different types",
-            ));
-        }
         let paths = paths::available().iter();
-        let eligible = paths.filter(|path| path.takes(problem.dtype()));
+        let eligible = paths.filter(|path| path.takes(problem));
         Ok(eligible.map(|path| path.name).collect())
     }
 

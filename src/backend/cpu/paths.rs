@@ -10,6 +10,7 @@ use super::simd::portable::Portable;
 use super::{decode, merge, partial};
 use crate::DType;
 use crate::kernels::args::{AttentionArgs, MergeArgs};
+use crate::problem::Problem;
 
 /// All the code that depends on the instruction set. What drives it is compiled once.
 pub(super) trait Kernels: Send + Sync {
@@ -89,8 +90,8 @@ impl Path {
         }
     }
 
-    pub fn takes(&self, dtype: DType) -> bool {
-        self.only_for.is_none_or(|only| only == dtype)
+    pub fn takes(&self, problem: &Problem) -> bool {
+        (self.only_for).is_none_or(|only| only == problem.dtype() && !problem.is_mixed())
     }
 }
 

@@ -4,32 +4,11 @@ use std::ops::Range;
 
 use half::{bf16, f16};
 
+use super::format::{self, Format, load, span, with_format};
 use super::pointer;
 use super::simd::Simd;
+use crate::DType;
 use crate::kernels::args::Rows;
-use crate::{DType, Element};
-
-/// Evaluates an expression with `$name` as the Rust type of the float type `$dtype`.
-macro_rules! with_float_type {
-    ($dtype:expr, $name:ident => $work:expr) => {
-        match $dtype {
-            DType::F16 => {
-                type $name = half::f16;
-                $work
-            }
-            DType::Bf16 => {
-                type $name = half::bf16;
-                $work
-            }
-            DType::F32 => {
-                type $name = f32;
-                $work
-            }
-            _ => unreachable!("only floats are multiplied"),
-        }
-    };
-}
-pub(super) use with_float_type;
 
 /// The address of a row. Strides may be negative.
 pub(super) fn row_address(rows: &Rows, [batch, token, head]: [usize; 3]) -> u64 {
@@ -37,36 +16,17 @@ pub(super) fn row_address(rows: &Rows, [batch, token, head]: [usize; 3]) -> u64 
     rows.address.wrapping_add_signed(offset)
 }
 
-/// A vector of the elements from `start` on.
-///
-/// # Safety
-/// `first` points to contiguous elements of type `T` that include those.
-#[inline(always)]
-pub(super) unsafe fn load<S: Simd, T: Element>(
-    simd: S,
-    first: *const u8,
-    start: usize,
-) -> S::Vector {
-    // SAFETY: the caller vouches for the elements.
-    unsafe {
-        match T::DTYPE {
-            DType::F16 => simd.load_f16(first.cast::<u16>().add(start)),
-            DType::Bf16 => simd.load_bf16(first.cast::<u16>().add(start)),
-            DType::Bool => simd.load_u8(first.add(start)),
-            DType::F32 => simd.load_f32(first.cast::<f32>().add(start)),
-            _ => unreachable!("indices are not read as rows"),
-        }
-    }
-}
-
-/// Evenly spaced floats or booleans that can be read.
+/// Numbers or booleans that can be read, in evenly spaced elements.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Row {
     first: *mut u8,
     /// In bytes.
     step: isize,
+    /// In values, which for blocks is not in elements.
     len: usize,
     dtype: DType,
+    /// Multiplies `fp8` codes.
+    scale: f32,
 }
 
 impl Row {
@@ -80,7 +40,13 @@ impl Row {
             step: step as isize,
             len,
             dtype,
+            scale: 1.0,
         }
+    }
+
+    #[inline(always)]
+    pub fn scaled(self, scale: f32) -> Row {
+        Row { scale, ..self }
     }
 
     #[inline(always)]
@@ -90,14 +56,15 @@ impl Row {
 
     #[inline(always)]
     pub fn bytes(self) -> usize {
-        self.len() * self.dtype.size()
+        format::elements(self.dtype, self.len) * self.dtype.size()
     }
 
+    /// A row of blocks is cut between two of them.
     #[inline(always)]
     pub fn slice(self, range: Range<usize>) -> Row {
         assert!(range.start <= range.end && range.end <= self.len);
         Row {
-            first: self.element(range.start),
+            first: self.element(format::elements(self.dtype, range.start)),
             len: range.len(),
             ..self
         }
@@ -118,16 +85,11 @@ impl Row {
     #[inline(always)]
     pub fn get(self, index: usize) -> f32 {
         assert!(index < self.len);
-        let element = self.element(index);
-        // SAFETY: the element is in the row, and has this type.
-        unsafe {
-            match self.dtype {
-                DType::F16 => element.cast::<f16>().read().to_f32(),
-                DType::Bf16 => f32::from_bits(u32::from(element.cast::<u16>().read()) << 16),
-                DType::Bool => element.read().into(),
-                DType::F32 => element.cast::<f32>().read(),
-                _ => unreachable!("indices are not read as rows"),
-            }
+        // SAFETY: the value is in the row, which has this type.
+        let value = unsafe { format::get(self.dtype, self.first, self.step, index) };
+        match self.dtype {
+            DType::F8E4M3 => value * self.scale,
+            _ => value,
         }
     }
 
@@ -143,23 +105,27 @@ impl Row {
         }
         match self.dtype {
             DType::Bool => self.read_vectors::<S, bool>(simd, factor, to),
-            dtype => {
-                with_float_type!(dtype, T => self.read_vectors::<S, T>(simd, factor, to))
-            }
+            dtype => with_format!(dtype, T => self.read_vectors::<S, T>(simd, factor, to)),
         }
     }
 
     #[inline(always)]
-    fn read_vectors<S: Simd, T: Element>(self, simd: S, factor: f32, to: &mut [f32]) {
+    fn read_vectors<S: Simd, T: Format>(self, simd: S, factor: f32, to: &mut [f32]) {
         assert!(self.dtype == T::DTYPE && self.contiguous().is_some() && to.len() == self.len);
-        for start in vector_starts::<S>(self.len) {
-            // SAFETY: the row and `to` are contiguous, and both hold the vector at `start`.
-            unsafe {
-                let vector = load::<S, T>(simd, self.first, start);
-                simd.store_f32(
-                    to.as_mut_ptr().add(start),
-                    simd.mul(vector, simd.splat(factor)),
-                );
+        let (span, _) = span::<S, T>();
+        for first in starts(self.len, span) {
+            let block = self
+                .first
+                .wrapping_add(format::elements(T::DTYPE, first) * T::DTYPE.size());
+            for start in (0..span / S::LANES).map(|vector| vector * S::LANES) {
+                // SAFETY: the row and `to` are contiguous, and both hold the span at `first`.
+                unsafe {
+                    let vector = load::<S, T>(simd, block, start, self.scale);
+                    simd.store_f32(
+                        to.as_mut_ptr().add(first + start),
+                        simd.mul(vector, simd.splat(factor)),
+                    );
+                }
             }
         }
     }
@@ -185,7 +151,7 @@ impl Row {
             }
             return;
         }
-        for start in vector_starts::<S>(self.len) {
+        for start in starts(self.len, S::LANES) {
             let vector = simd.mul(simd.load(&from[start..]), simd.splat(factor));
             // SAFETY: the row is contiguous, holds the vector at `start`, and may be written.
             unsafe {
@@ -231,9 +197,9 @@ impl Row {
     }
 }
 
-/// Covers `len >= S::LANES` elements with vectors, of which the last may overlap the one before.
+/// Covers `len` values with spans, of which the last may overlap the one before.
 #[inline(always)]
-fn vector_starts<S: Simd>(len: usize) -> impl Iterator<Item = usize> {
-    assert!(len >= S::LANES);
-    (0..len.div_ceil(S::LANES)).map(move |vector| (vector * S::LANES).min(len - S::LANES))
+fn starts(len: usize, span: usize) -> impl Iterator<Item = usize> {
+    assert!(len >= span);
+    (0..len.div_ceil(span)).map(move |number| (number * span).min(len - span))
 }

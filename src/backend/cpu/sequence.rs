@@ -148,18 +148,20 @@ pub(super) struct Tile {
     heads: usize,
     head_dim: usize,
     dtype: DType,
+    /// The sequence's scale for each head, if it has any.
+    scales: Option<Row>,
 }
 
 impl Tile {
     /// # Safety
-    /// `rows` is a K or V of the sequence's call with `[heads, head_dim]` elements of `dtype` for
-    /// each key, and stays readable while the tile is in use.
+    /// `rows` is a K or V of the sequence's call with `[heads, head_dim]` values of `dtype` for
+    /// each key, and `scales` is its table. Both stay readable while the tile is in use.
     pub unsafe fn new(
         sequence: &Sequence<'_>,
         keys: Range<usize>,
         rows: &Rows,
         [heads, head_dim]: [i32; 2],
-        dtype: DType,
+        (dtype, scales): (DType, &Table),
     ) -> Tile {
         assert!(keys.end <= sequence.keys);
         let mut addresses = [0; MAX_TILE_KEYS];
@@ -172,6 +174,11 @@ impl Tile {
             }
             done += run;
         }
+        let scales = (scales.address != 0 && !keys.is_empty()).then(|| {
+            let address = entry(scales, 0, sequence.index).addr() as u64;
+            // SAFETY: a sequence that has keys has an `f32` in the table for each head.
+            unsafe { Row::new(address, scales.row, heads as usize, DType::F32) }
+        });
         Tile {
             addresses,
             keys: keys.len(),
@@ -179,6 +186,7 @@ impl Tile {
             heads: heads as usize,
             head_dim: head_dim as usize,
             dtype,
+            scales,
         }
     }
 
@@ -203,6 +211,7 @@ impl Tile {
             heads: 1,
             head_dim,
             dtype: DType::F32,
+            scales: None,
         }
     }
 
@@ -215,6 +224,7 @@ impl Tile {
             step: self.rows.element,
             head_dim: self.head_dim,
             dtype: self.dtype,
+            scale: self.scales.map_or(1.0, |scales| scales.get(head)),
         }
     }
 }
@@ -227,6 +237,7 @@ pub(super) struct HeadTile<'a> {
     step: i64,
     head_dim: usize,
     dtype: DType,
+    scale: f32,
 }
 
 impl HeadTile<'_> {
@@ -243,6 +254,11 @@ impl HeadTile<'_> {
     #[inline(always)]
     pub fn dtype(self) -> DType {
         self.dtype
+    }
+
+    #[inline(always)]
+    pub fn scale(self) -> f32 {
+        self.scale
     }
 
     /// Whether each row is contiguous and a whole number of vectors.
@@ -265,5 +281,6 @@ impl HeadTile<'_> {
     pub fn row(self, key: usize) -> Row {
         // SAFETY: the tile's maker vouched for its rows, and the key and head have been checked.
         unsafe { Row::new(self.address(key), self.step, self.head_dim, self.dtype) }
+            .scaled(self.scale)
     }
 }

@@ -77,6 +77,22 @@ impl Simd for Avx2 {
         unsafe fn load_u8(from: *const u8) -> V {
             _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())))
         }
+        unsafe fn load_i8(from: *const u8) -> V {
+            _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
+        }
+        unsafe fn load_f8(from: *const u8) -> V {
+            let bits = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
+            let top = _mm_and_si128(_mm_add_epi16(bits, _mm_set1_epi16(0x80)), _mm_set1_epi16(0x4000));
+            _mm256_mul_ps(_mm256_cvtph_ps(_mm_xor_si128(bits, top)), _mm256_set1_ps(256.0))
+        }
+        unsafe fn load_nibbles(from: *const u8, shift: i32, scale: V) -> V {
+            let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()));
+            let nibbles = _mm256_and_si256(_mm256_srlv_epi32(bytes, _mm256_set1_epi32(shift)), _mm256_set1_epi32(15));
+            _mm256_mul_ps(_mm256_cvtepi32_ps(_mm256_sub_epi32(nibbles, _mm256_set1_epi32(8))), scale)
+        }
+        unsafe fn splat_f16(from: *const u8) -> V {
+            _mm256_cvtph_ps(_mm_set1_epi16(from.cast::<i16>().read_unaligned()))
+        }
         unsafe fn store_f32(to: *mut f32, vector: V) { _mm256_storeu_ps(to, vector) }
         unsafe fn store_f16(to: *mut u16, vector: V) {
             _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))

@@ -75,6 +75,23 @@ impl Simd for Avx512 {
         unsafe fn load_u8(from: *const u8) -> V {
             _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast())))
         }
+        unsafe fn load_i8(from: *const u8) -> V {
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
+        }
+        unsafe fn load_f8(from: *const u8) -> V {
+            let bits = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+            let top = _mm256_and_si256(_mm256_add_epi16(bits, _mm256_set1_epi16(0x80)), _mm256_set1_epi16(0x4000));
+            _mm512_mul_ps(_mm512_cvtph_ps(_mm256_xor_si256(bits, top)), _mm512_set1_ps(256.0))
+        }
+        // A vector holds all that a nibble can stand for, and a permutation reads only four bits.
+        unsafe fn load_nibbles(from: *const u8, shift: i32, scale: V) -> V {
+            let codes = _mm512_setr_ps(-8., -7., -6., -5., -4., -3., -2., -1., 0., 1., 2., 3., 4., 5., 6., 7.);
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()));
+            _mm512_permutexvar_ps(_mm512_srlv_epi32(bytes, _mm512_set1_epi32(shift)), _mm512_mul_ps(codes, scale))
+        }
+        unsafe fn splat_f16(from: *const u8) -> V {
+            _mm512_cvtph_ps(_mm256_set1_epi16(from.cast::<i16>().read_unaligned()))
+        }
         unsafe fn store_f32(to: *mut f32, vector: V) { _mm512_storeu_ps(to, vector) }
         unsafe fn store_f16(to: *mut u16, vector: V) {
             _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector))

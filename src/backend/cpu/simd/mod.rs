@@ -105,6 +105,13 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     unsafe fn load_f16(self, from: *const u16) -> Self::Vector;
     unsafe fn load_bf16(self, from: *const u16) -> Self::Vector;
     unsafe fn load_u8(self, from: *const u8) -> Self::Vector;
+    unsafe fn load_i8(self, from: *const u8) -> Self::Vector;
+    /// The numbers of `fp8` codes, found as in [`fp8_over_256`](super::format::fp8_over_256).
+    unsafe fn load_f8(self, from: *const u8) -> Self::Vector;
+    /// `((byte >> shift & 15) - 8) * scale`, for a shift of 0 or 4 and a scale with equal lanes.
+    unsafe fn load_nibbles(self, from: *const u8, shift: i32, scale: Self::Vector) -> Self::Vector;
+    /// Reads one `f16`, at any address.
+    unsafe fn splat_f16(self, from: *const u8) -> Self::Vector;
     unsafe fn store_f32(self, to: *mut f32, vector: Self::Vector);
     /// Rounds to nearest, ties to even.
     unsafe fn store_f16(self, to: *mut u16, vector: Self::Vector);

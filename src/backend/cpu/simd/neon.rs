@@ -18,6 +18,23 @@ impl Neon {
 
 type V = float32x4_t;
 
+impl Neon {
+    intrinsics! {
+        fn widen(halves: uint16x4_t) -> V {
+            let widened;
+            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) widened, in(vreg) halves,
+                options(pure, nomem, nostack));
+            widened
+        }
+    }
+
+    intrinsics! {
+        unsafe fn four_signed_bytes(from: *const u8) -> int16x4_t {
+            vget_low_s16(vmovl_s8(vcreate_s8(from.cast::<u32>().read_unaligned().into())))
+        }
+    }
+}
+
 impl Simd for Neon {
     type Vector = V;
     const LANES: usize = 4;
@@ -56,18 +73,27 @@ impl Simd for Neon {
     // The intrinsics for `f16` are not stable in the oldest Rust that we support.
     intrinsics! {
         unsafe fn load_f32(from: *const f32) -> V { vld1q_f32(from) }
-        unsafe fn load_f16(from: *const u16) -> V {
-            let widened;
-            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) widened, in(vreg) vld1_u16(from),
-                options(pure, nomem, nostack));
-            widened
-        }
+        unsafe fn load_f16(from: *const u16) -> V { Neon(()).widen(vld1_u16(from)) }
         unsafe fn load_bf16(from: *const u16) -> V {
             vreinterpretq_f32_u32(vshll_n_u16::<16>(vld1_u16(from)))
         }
         unsafe fn load_u8(from: *const u8) -> V {
             let bytes = vcreate_u8(from.cast::<u32>().read_unaligned().into());
             vcvtq_f32_u32(vmovl_u16(vget_low_u16(vmovl_u8(bytes))))
+        }
+        unsafe fn load_i8(from: *const u8) -> V { vcvtq_f32_s32(vmovl_s16(Neon(()).four_signed_bytes(from))) }
+        unsafe fn load_f8(from: *const u8) -> V {
+            let bits = vreinterpret_u16_s16(vshl_n_s16::<7>(Neon(()).four_signed_bytes(from)));
+            let top = vand_u16(vadd_u16(bits, vdup_n_u16(0x80)), vdup_n_u16(0x4000));
+            vmulq_n_f32(Neon(()).widen(veor_u16(bits, top)), 256.0)
+        }
+        unsafe fn load_nibbles(from: *const u8, shift: i32, scale: V) -> V {
+            let shifted = vshl_s16(Neon(()).four_signed_bytes(from), vdup_n_s16(-shift as i16));
+            let codes = vsubl_s16(vand_s16(shifted, vdup_n_s16(15)), vdup_n_s16(8));
+            vmulq_f32(vcvtq_f32_s32(codes), scale)
+        }
+        unsafe fn splat_f16(from: *const u8) -> V {
+            Neon(()).widen(vdup_n_u16(from.cast::<u16>().read_unaligned()))
         }
         unsafe fn store_f32(to: *mut f32, vector: V) { vst1q_f32(to, vector) }
         unsafe fn store_f16(to: *mut u16, vector: V) {

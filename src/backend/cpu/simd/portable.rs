@@ -6,6 +6,7 @@ use half::{bf16, f16};
 
 use super::Simd;
 use super::math::polynomial;
+use crate::backend::cpu::format::fp8_over_256;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
@@ -105,6 +106,12 @@ impl Simd for Portable {
             lanes(|i| f32::from_bits(u32::from(from.add(i).read()) << 16))
         }
         unsafe fn load_u8(from: *const u8) -> V { lanes(|i| from.add(i).read().into()) }
+        unsafe fn load_i8(from: *const u8) -> V { lanes(|i| from.add(i).read().cast_signed().into()) }
+        unsafe fn load_f8(from: *const u8) -> V { lanes(|i| fp8_over_256(from.add(i).read()).to_f32() * 256.0) }
+        unsafe fn load_nibbles(from: *const u8, shift: i32, scale: V) -> V {
+            lanes(|i| ((i32::from(from.add(i).read()) >> shift & 15) - 8) as f32 * scale[i])
+        }
+        unsafe fn splat_f16(from: *const u8) -> V { [from.cast::<f16>().read_unaligned().to_f32_const(); 4] }
         unsafe fn store_f32(to: *mut f32, vector: V) { to.cast::<V>().write(vector) }
         unsafe fn store_f16(to: *mut u16, vector: V) {
             to.cast::<[f16; 4]>().write(vector.map(f16::from_f32))
