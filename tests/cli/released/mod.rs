@@ -26,7 +26,9 @@ fn each_case_still_gives_its_result() {
     for name in ["masked", "paged", "packed"] {
         let result = format!("result-{name}.safetensors");
         let old = fs::read(program.path(&result)).unwrap();
-        let command = format!("run case-{name}.safetensors --device cpu -o {result}");
+        // The results are a kernel's that keeps its weights in f32, which not every default does.
+        let kernel = "--device cpu --kernel cpu-portable";
+        let command = format!("run case-{name}.safetensors {kernel} -o {result}");
         assert_eq!(program.run(&command).says("check: passed").stderr, "");
         let new = fs::read(program.path(&result)).unwrap();
         for output in ["out", "lse"] {
