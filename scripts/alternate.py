@@ -61,10 +61,13 @@ def bench(program: str, names: list[str], args: argparse.Namespace) -> dict[str,
             "--workloads": args.workloads,
             "--only": ",".join(names),
             "--dtype": args.dtype,
+            "--k-type": args.k_type,
+            "--v-type": args.v_type,
             "--seconds": args.seconds,
             "--json": results,
         }
-        command = [program, "bench", *(str(word) for flag in flags.items() for word in flag)]
+        given = [flag for flag in flags.items() if flag[1]]
+        command = [program, "bench", *(str(word) for flag in given for word in flag)]
         threads = {"RAYON_NUM_THREADS": str(args.threads)}
         try:
             # If only some workloads fail, it still writes them all.
@@ -118,6 +121,11 @@ def main() -> None:
     if own.rounds < 2:
         peer.fail(f"--rounds is {own.rounds}, but must be at least 2")
     workloads = peer.prepare(args)
+    if alone := [w.name for w in workloads if not w.shape.has_peer(args.dtype)]:
+        print(f"left out, as no peer takes their types: {', '.join(alone)}")
+        workloads = [w for w in workloads if w.name not in alone]
+    if not workloads:
+        peer.fail("no workload has a peer")
     args.about = peer.describe(args.device)
     print(", ".join([*args.about.values(), args.dtype]))
     print(f"{'workload':<28}{'waveattn (us)':>14}{'peer (us)':>14}  speed-up (quartiles)  peer")

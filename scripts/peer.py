@@ -3,14 +3,15 @@
 
 Every back end of scaled_dot_product_attention is tried in both memory layouts, and FlexAttention
 where is_causal cannot say all that the call needs. So are FlashAttention-3 and FlashInfer, if they
-can be imported. The fastest that gives the right result counts. It needs only PyTorch, and writes
-JSON for `waveattn bench --compare`.
+can be imported. The fastest that gives the right result counts. For an fp8 cache the one peer is
+FlashAttention-3. It needs only PyTorch, and writes JSON for `waveattn bench --compare`.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import gc
 import importlib.util
@@ -28,7 +29,7 @@ import torch
 from peers import fa3, flashinfer, flex, sdpa
 from peers.call import Call
 from peers.timing import Contest, Stopwatch, first_line
-from peers.workloads import Shape, Workload, read
+from peers.workloads import RUN_BYTES, Shape, Workload, read
 
 RESULTS_VERSION = 1
 DATA = Path(__file__).resolve().parent.parent / "data"
@@ -61,10 +62,15 @@ def read_workloads(path: Path) -> list[Workload]:
 def measure(shape: Shape, args: argparse.Namespace, contest: Contest) -> dict[str, Any]:
     """Enters every variant in the contest, and gives the outcome as the fields of a result."""
     status, note = "unsupported", "no back end ran"
+    layouts, backends = args.layouts, args.backends
+    if not shape.has_peer(args.dtype):
+        layouts, note = [], "no peer takes these types of K and V"
+    elif shape.is_fp8():
+        backends = [backend for backend in backends if backend == "fa3"]
     try:
-        for layout in args.layouts:
+        for layout in layouts:
             call = Call(shape, layout, DTYPES[args.dtype], args.device)
-            for backend in args.backends:
+            for backend in backends:
                 # FlexAttention compiles for each layout, which takes longer than all the timing.
                 if backend != "flex" or layout == args.layouts[0]:
                     BACKENDS[backend](contest, call)
@@ -146,6 +152,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workloads", type=Path, help="a plain CSV, or waveattn bench's JSON")
     parser.add_argument("--only", help="names or groups of workloads, separated by commas")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
+    parser.add_argument("--k-type", choices=RUN_BYTES, help="the type of every workload's K")
+    parser.add_argument("--v-type", choices=RUN_BYTES, help="the same for V")
     parser.add_argument("--json", type=Path, help="write the results to this file")
     parser.add_argument("--backends", nargs="+", choices=backends, default=backends)
     parser.add_argument("--layouts", nargs="+", choices=layouts, default=layouts)
@@ -175,6 +183,9 @@ def prepare(args: argparse.Namespace) -> list[Workload]:
         if unknown := wanted - {label for w in workloads for label in (w.name, w.group)}:
             fail(f"no workload or group is named {', '.join(sorted(unknown))}")
         workloads = [w for w in workloads if wanted & {w.name, w.group}]
+    types = {name: getattr(args, name) for name in ("k_type", "v_type") if getattr(args, name)}
+    replace = dataclasses.replace
+    workloads = [replace(w, shape=replace(w.shape, **types)) for w in workloads]
     # A back end that refuses a call warns at length. The JSON has each refusal.
     warnings.simplefilter("ignore")
     torch.set_num_threads(args.threads)

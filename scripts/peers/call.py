@@ -13,6 +13,7 @@ from .workloads import BLOCK, DOCUMENTS, SPARSITY, Shape, div_ceil
 
 # Padding may not make a tensor this large: it would fill the memory, or outgrow a 32-bit index.
 MOST_PADDED_ELEMENTS = 1 << 31
+FP8 = torch.float8_e4m3fn
 
 
 class Call:
@@ -25,7 +26,12 @@ class Call:
         integers = functools.partial(torch.tensor, dtype=torch.int32, device=device)
         self.lens_q, self.lens_k = map(integers, lengths)
         self.starts_q, self.starts_k = (integers([0, *itertools.accumulate(n)]) for n in lengths)
-        random = functools.partial(torch.randn, dtype=dtype, device=device)
+
+        def random(*sizes: int) -> Any:
+            """In an fp8 workload, numbers that fp8 holds. The peer narrows its own copies."""
+            values = torch.randn(sizes, dtype=dtype, device=device)
+            return values.to(FP8).to(dtype) if shape.is_fp8() else values
+
         queries, keys = map(sum, lengths)
         self.q = random(queries, shape.heads_q, shape.head_dim)
         self.k = random(keys, shape.heads_kv, shape.head_dim)
@@ -141,7 +147,9 @@ class Call:
 
     def check(self, out: Any) -> None:
         """Takes a packed or padded result. It is loose: it is for a wrong mask, not rounding."""
+        # In fp8 a peer rounds the weights to three bits.
+        share = 0.1 if self.shape.is_fp8() else 0.03
         for (b, h, i), exact in self.exact_rows.items():
             row = out[self.starts_q[b] + i, h] if out.dim() == 3 else out[b, h, i]
-            if not (row.double() - exact).norm() <= 0.03 * exact.norm() + 1e-4:
+            if not (row.double() - exact).norm() <= share * exact.norm() + 1e-4:
                 raise ValueError(f"wrong result for query {i} of head {h} of sequence {b}")

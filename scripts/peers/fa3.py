@@ -8,7 +8,9 @@ import importlib.util
 import math
 from typing import Any
 
-from .call import Call
+import torch
+
+from .call import FP8, Call
 from .timing import Contest, Run, expect_nvidia
 
 # Its authors' module, and that of the `fa3-fwd` package.
@@ -44,7 +46,13 @@ def module(call: Call) -> Any:
 
 def arguments(call: Call, q: Any, k: Any, v: Any) -> dict[str, Any]:
     shape = call.shape
-    tensors = {"q": q, "k": k, "v": v}
+    tensors = {}
+    if shape.is_fp8():
+        # It takes fp8 keys and values only with fp8 queries.
+        q, k, v = (tensor.to(FP8) for tensor in (q, k, v))
+        for name in ("q_descale", "k_descale", "v_descale"):
+            tensors[name] = torch.ones(shape.batch, shape.heads_kv, device=call.device)
+    tensors |= {"q": q, "k": k, "v": v}
     if shape.v_in_k and shape.head_dim > MOST_HEAD_DIM:
         latent = shape.head_dim_v
         tensors |= {"qv": q[..., :latent], "q": q[..., latent:], "k": k[..., latent:]}
@@ -90,7 +98,7 @@ def ragged(call: Call, page_size: int | None, planned: bool) -> Run:
             shape.heads_kv,
             options["q"].shape[-1],
             call.lens_k,
-            qkv_dtype=call.q.dtype,
+            qkv_dtype=options["q"].dtype,
             headdim_v=shape.head_dim_v,
             cu_seqlens_q=call.starts_q,
             page_size=page_size,

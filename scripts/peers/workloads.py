@@ -14,6 +14,8 @@ DOCUMENTS = 8
 SPARSITY, BLOCK = 8, 128
 # In a skewed batch the first sequence is this many times as long as the others.
 SKEW = 64
+# The bytes of 32 values, by the name of a type of K or V.
+RUN_BYTES = {"f16": 64, "bf16": 64, "f32": 128, "fp8": 32, "q8_0": 34, "q4_0": 18}
 
 
 def div_ceil(a: int, b: int) -> int:
@@ -52,7 +54,21 @@ class Shape:
     page_size: int | None
     packed: bool
     v_in_k: bool = False
+    k_type: str | None = None
+    v_type: str | None = None
     variation: Variation = Variation()
+
+    def __post_init__(self) -> None:
+        for stored in (self.k_type, self.v_type):
+            if stored and stored not in RUN_BYTES:
+                raise ValueError(f"there is no type named {stored}")
+
+    def is_fp8(self) -> bool:
+        return self.k_type == self.v_type == "fp8"
+
+    def has_peer(self, dtype: str) -> bool:
+        """No peer reads blocks, or K and V of two types."""
+        return self.is_fp8() or {self.k_type, self.v_type} <= {None, dtype}
 
     def lengths(self, b: int) -> tuple[int, int]:
         """The queries and keys of sequence `b`."""
@@ -118,13 +134,17 @@ class Shape:
         return 2 * self.over_batch(pairs) * self.heads_q * (self.head_dim + self.head_dim_v)
 
     def bytes(self, itemsize: int) -> float:
-        width = self.head_dim + self.head_dim_v
-        key_width = self.head_dim if self.v_in_k else width
+        def row(stored: str | None, size: int) -> int:
+            return size * RUN_BYTES[stored] // 32 if stored else size * itemsize
 
-        def elements(b: int) -> int:
+        query = row(None, self.head_dim + self.head_dim_v)
+        key = row(self.k_type, self.head_dim)
+        key += 0 if self.v_in_k else row(self.v_type, self.head_dim_v)
+
+        def rows(b: int) -> int:
             len_q, len_k = self.lengths(b)
             keys = len_k - self.band(b, 0).start
-            return self.heads_q * len_q * width + self.heads_kv * keys * key_width
+            return self.heads_q * len_q * query + self.heads_kv * keys * key
 
         mask = {
             None: 0,
@@ -133,7 +153,7 @@ class Shape:
             "documents": self.len_q * self.len_k,
             "blocks": div_ceil(self.len_q, BLOCK) * div_ceil(self.len_k, BLOCK),
         }
-        return self.over_batch(elements) * itemsize + mask[self.variation.mask]
+        return self.over_batch(rows) + mask[self.variation.mask]
 
 
 @dataclass(frozen=True)
@@ -146,6 +166,9 @@ class Workload:
         record = asdict(self)
         if self.shape.variation == Variation():
             del record["shape"]["variation"]
+        for name in ("k_type", "v_type"):
+            if not record["shape"][name]:
+                del record["shape"][name]
         return record
 
 
@@ -175,6 +198,8 @@ def from_csv(row: dict[str, str]) -> Workload:
         page_size=optional("page_size") or None,
         packed=flag(word("packed")),
         v_in_k=flag(word("v_in_k")),
+        k_type=word("k_type"),
+        v_type=word("v_type"),
         variation=Variation(
             softcap=optional("softcap") or None,
             alibi=flag(word("alibi")),
