@@ -42,6 +42,31 @@ fn the_json_has_a_record_for_each_workload_timed_or_not() {
 }
 
 #[test]
+fn flags_set_the_types_of_every_row_that_can_have_them() {
+    let program = program();
+    let wide = "wide;decode;1;2;1;1;64;32;FALSE;\r\n";
+    program.write("w.csv", format!("{WORKLOADS}{wide}"));
+    let rows = "--only decode --k-type q8_0 --v-type fp8";
+    program
+        .run(&format!("{BENCH} {rows} --json out.json"))
+        .says("unsupported");
+    let records = program.json("out.json");
+    assert!(
+        records[0]["note"]
+            .as_str()
+            .unwrap()
+            .contains("multiple of 32")
+    );
+    assert!(records[1]["status"] == "timed" && records[1]["shape"]["k_type"] == "q8_0");
+    program
+        .run(&format!(
+            "tune --device cpu --workloads w.csv --dtype f16 {rows}"
+        ))
+        .says("wrote 1 choices");
+    assert!(program.text("tuning.txt").contains("f16/q8_0/fp8"));
+}
+
+#[test]
 fn saved_results_are_compared_drawn_and_reported() {
     let program = program();
     program

@@ -1,6 +1,6 @@
 //! `waveattn run` and its files.
 
-use safetensors::Dtype::{BF16, BOOL, F16, F32, F64, I32, I64, U8};
+use safetensors::Dtype::{BF16, BOOL, F8_E4M3, F8_E5M2, F16, F32, F64, I32, I64, U8};
 use safetensors::SafeTensors;
 use waveattn::half::{bf16, f16};
 use waveattn::ndarray::{Array4, ArrayD, ArrayViewD};
@@ -135,6 +135,57 @@ fn tables_may_be_64_bit_and_masks_of_any_rank() {
     attempt(&table([2.0, 4_294_967_296.0, 0.0]).bytes(), "")
         .0
         .fails(2, "block_table[0][1]");
+}
+
+#[test]
+fn keys_and_values_may_be_quantised() {
+    // The codes of 1, 3 and 8.
+    let codes = [56.0, 68.0, 80.0];
+    let fp8 = CaseFile::averaging().with("v", F8_E4M3, &[1, 3, 1, 1], &codes);
+    assert_eq!(out(&fp8, "--causal"), [2.0, 4.0]);
+    assert_eq!(out(&fp8.with("v_scale", F32, &[], &[-0.5]), ""), [-2.0; 2]);
+
+    // Two values of one block each, with scales of 2 and 0.5, beside f32 queries.
+    let blocks = |codes: [f64; 2], width| {
+        let block = |d, code| [vec![0.0, d], vec![code; width - 2]].concat();
+        let bytes = [block(64.0, codes[0]), block(56.0, codes[1])].concat();
+        (CaseFile::default().with("q", F32, &[1, 1, 1, 1], &[0.0]))
+            .with("k", BF16, &[1, 2, 1, 1], &[0.0; 2])
+            .with("v", U8, &[1, 2, 1, width], &bytes)
+    };
+    let q8 = blocks([3.0, 128.0], 34);
+    assert_eq!(out(&q8, "--v-type q8_0 --check"), [-29.0; 32]);
+    let q4 = blocks([0x0f.into(), 0xc8.into()], 18).option("v_type", "Q4_0");
+    assert_eq!(out(&q4, ""), [[7.0; 16], [-7.0; 16]].concat());
+
+    let refusals = [
+        (&q8, "", "--v-type must say"),
+        (&q8, "--v-type q5_0", "'q5_0' for '--v-type"),
+        (
+            &q8,
+            "--v-type q8_0 --k-type q8_0",
+            "k is bf16, but --k-type is q8_0",
+        ),
+        (&q4, "--v-type q8_0", "whole q8_0 blocks of 34 bytes"),
+        (
+            &q4.clone().with("v_scale", F32, &[1], &[1.0]),
+            "",
+            "only fp8 has a scale",
+        ),
+        (
+            &q4.clone().with("k", F8_E5M2, &[1, 2, 1, 1], &[0.0; 2]),
+            "",
+            "k is f8_e5m2",
+        ),
+        (
+            &q4.clone().with("q", F8_E4M3, &[1; 4], &[0.0]),
+            "",
+            "q is f8_e4m3",
+        ),
+    ];
+    for (case, flags, words) in refusals {
+        attempt(&case.bytes(), flags).0.fails(2, words);
+    }
 }
 
 #[test]

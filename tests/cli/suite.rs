@@ -16,12 +16,13 @@ use libtest_mimic::{Arguments, Completion};
 use program::{Finished, Program};
 use waveattn::DeviceId;
 
-const GROUPS: [&str; 9] = [
+const GROUPS: [&str; 10] = [
     "samples",
     "kernels",
     "edges",
     "situations",
     "features",
+    "types",
     "wild",
     "utilities",
     "random",

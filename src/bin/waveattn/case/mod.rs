@@ -8,6 +8,7 @@ mod placement;
 pub mod recipe;
 pub mod samples;
 mod settings;
+mod types;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -18,9 +19,10 @@ use waveattn::reference::{self, Reference};
 use waveattn::{DType, Device, Inputs, Layout, Tensor};
 
 use crate::system::failure::Result;
-pub use array::Array;
+pub use array::{Array, RUN, run_bytes};
 pub use placement::{Placement, Strides};
 pub use settings::{Settings, boolean};
+pub use types::{STORED, StoredType};
 
 /// How many rows stand for a call that is too large to check whole.
 pub const SAMPLED_ROWS: usize = 96;
@@ -129,6 +131,11 @@ impl Case {
         self.tensors["q"].dtype()
     }
 
+    /// Whether `q`, `k` and `v` are not all of one type.
+    pub fn is_mixed(&self) -> bool {
+        ["k", "v"].map(|name| self.tensors[name].dtype()) != [self.dtype(); 2]
+    }
+
     pub fn inputs(&self) -> Inputs<Tensor<'_>> {
         assemble(Inputs::new, |name| self.tensors.get(name).map(Array::view))
     }
@@ -156,8 +163,8 @@ impl Case {
     }
 
     pub fn out_shape(&self) -> Vec<usize> {
-        let (q, v) = (self.tensors["q"].shape(), self.tensors["v"].shape());
-        [&q[..q.len() - 1], &v[v.len() - 1..]].concat()
+        let q = self.tensors["q"].shape();
+        [&q[..q.len() - 1], &[self.tensors["v"].head_dim()]].concat()
     }
 
     pub fn lse_shape(&self) -> Vec<usize> {
@@ -202,7 +209,7 @@ impl Case {
 
 type Attach<T> = fn(Inputs<T>, T) -> Inputs<T>;
 
-fn optional_inputs<T>() -> [(&'static str, Attach<T>); 11] {
+fn optional_inputs<T>() -> [(&'static str, Attach<T>); 13] {
     [
         ("q_lens", Inputs::q_lens),
         ("kv_lens", Inputs::kv_lens),
@@ -215,6 +222,8 @@ fn optional_inputs<T>() -> [(&'static str, Attach<T>); 11] {
         ("tail_mask", Inputs::tail_mask),
         ("alibi_slopes", Inputs::alibi_slopes),
         ("sinks", Inputs::sinks),
+        ("k_scale", Inputs::k_scale),
+        ("v_scale", Inputs::v_scale),
     ]
 }
 
@@ -238,6 +247,9 @@ impl fmt::Display for Case {
         for name in input_names() {
             if let Some(tensor) = self.tensors.get(name) {
                 write!(f, ", {name} {:?}", tensor.shape())?;
+                if self.is_mixed() && matches!(name, "k" | "v") {
+                    write!(f, " in {}", tensor.dtype())?;
+                }
             }
         }
         (self.settings.entries()).try_for_each(|(name, value)| write!(f, ", {name} {value}"))

@@ -20,6 +20,8 @@ pub enum Strides {
     Contiguous,
     /// Rows are whole and keep their alignment, but are permuted, padded and at times reversed.
     Aligned,
+    /// Contiguous, with the two axes before the last one swapped.
+    HeadsFirst,
     /// Contiguous, from an unaligned address.
     Shifted,
     /// Any axis may be innermost, stepped, padded or reversed.
@@ -46,15 +48,22 @@ impl Placement {
         Placement { strides, lead: 0 }
     }
 
-    pub fn random(shape: &[usize], family: Strides, rng: &mut Rng) -> Self {
+    pub fn random(dtype: DType, shape: &[usize], family: Strides, rng: &mut Rng) -> Self {
         let mut axes: Vec<usize> = (0..shape.len()).rev().collect();
         let outer = 1.min(axes.len());
         let (mut placement, reversible) = match family {
             Strides::Contiguous => return Self::contiguous(shape),
+            Strides::HeadsFirst => {
+                if axes.len() > 2 {
+                    axes.swap(1, 2);
+                }
+                return Self::nested(shape, axes, |stride| stride);
+            }
             Strides::Shifted => return Self::contiguous(shape).shifted(rng.usize(1..8)),
             Strides::Aligned => {
                 rng.shuffle(&mut axes[outer..]);
-                let pad = |stride| stride + if stride < 8 { 0 } else { 8 * rng.usize(..3) };
+                let unit = if dtype.is_quantised() { 16 } else { 8 };
+                let pad = |stride| stride + if stride < 8 { 0 } else { unit * rng.usize(..3) };
                 (Self::nested(shape, axes.clone(), pad), &axes[outer..])
             }
             Strides::Arbitrary => {

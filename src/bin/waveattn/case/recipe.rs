@@ -13,7 +13,9 @@ pub const MOST_WORK_CHECKED_WHOLE: f64 = 5e8;
 
 #[derive(Clone, Debug)]
 pub struct Recipe {
+    /// Of the queries and the result.
     pub dtype: DType,
+    pub kv_types: [DType; 2],
     pub heads_q: usize,
     pub heads_kv: usize,
     pub head_dim: usize,
@@ -57,6 +59,7 @@ impl Recipe {
     pub fn new(dtype: DType, head_dim: usize, len_q: usize, len_k: usize) -> Self {
         Recipe {
             dtype,
+            kv_types: [dtype; 2],
             heads_q: 1,
             heads_kv: 1,
             head_dim,
@@ -116,18 +119,25 @@ impl Recipe {
             false => vec![len_q.len(), len_q.iter().copied().max().unwrap_or(1)],
         };
         let store = KeyStore::new(self.keys, &len_k, self.spare_rows, rng);
-        let mut random = |axes: &[usize], heads, size, deviation| {
-            Array::random(self.dtype, &[axes, &[heads, size]].concat(), deviation, rng)
+        let mut random = |dtype, axes: &[usize], heads, size, deviation| {
+            Array::random(dtype, &[axes, &[heads, size]].concat(), deviation, rng)
         };
         let deviation = if self.scores == Scores::Peaked {
             3.0
         } else {
             1.0
         };
+        let [k_type, v_type] = self.kv_types;
         let mut case = Case::new(
-            random(&query_axes, self.heads_q, self.head_dim, deviation),
-            random(&store.axes, self.heads_kv, self.head_dim, 1.0),
-            random(&store.axes, self.heads_kv, self.head_dim_v, 1.0),
+            random(
+                self.dtype,
+                &query_axes,
+                self.heads_q,
+                self.head_dim,
+                deviation,
+            ),
+            random(k_type, &store.axes, self.heads_kv, self.head_dim, 1.0),
+            random(v_type, &store.axes, self.heads_kv, self.head_dim_v, 1.0),
         );
         self.shape_scores(&mut case, &store, rng);
         case.tensors.extend(store.tables);
@@ -135,6 +145,7 @@ impl Recipe {
             case = case.with("cu_seqlens_q", offsets(len_q.iter().copied()));
         }
         self.add_score_terms(&mut case, rng);
+        case.tensors.extend(self.scales(rng));
         self.place(&mut case, rng);
         case.staging_mut().sampled = self.work() > MOST_WORK_CHECKED_WHOLE;
         case.with_settings(self.settings.clone())
@@ -167,10 +178,7 @@ impl Recipe {
                 progress
             };
             for head in 0..self.heads_kv {
-                k.set(
-                    (row * self.heads_kv + head) * self.head_dim + column,
-                    share * height,
-                );
+                k.set_value([row * self.heads_kv + head, column], share * height);
             }
         }
     }
@@ -195,10 +203,13 @@ impl Recipe {
         let inputs = case
             .tensors
             .iter()
-            .map(|(name, array)| (*name, array.shape().to_vec()));
-        let outputs = [("out", case.out_shape()), ("lse", case.lse_shape())];
-        for (name, shape) in inputs.chain(outputs).collect::<Vec<_>>() {
-            let mut placement = Placement::random(&shape, self.strides, rng);
+            .map(|(name, array)| (*name, array.dtype(), array.shape().to_vec()));
+        let outputs = [
+            ("out", self.dtype, case.out_shape()),
+            ("lse", DType::F32, case.lse_shape()),
+        ];
+        for (name, dtype, shape) in inputs.chain(outputs).collect::<Vec<_>>() {
+            let mut placement = Placement::random(dtype, &shape, self.strides, rng);
             if self.broadcast && matches!(name, "q" | "k" | "v") && rng.bool() {
                 // Sequences that differ in length or pages cannot share their keys.
                 let along_batch = self.keys == Keys::Dense && shape.len() == 4 && rng.bool();
@@ -206,7 +217,7 @@ impl Recipe {
                 let mut repeating = Placement::contiguous(&shape);
                 (repeating.strides[axis], placement.strides[axis]) = (0, 0);
                 let array = case.tensor_mut(name);
-                *array = repeating.gather(self.dtype, &shape, array.bytes());
+                *array = repeating.gather(dtype, &shape, array.bytes());
             }
             if placement != Placement::contiguous(&shape) {
                 case.place(name, placement);
@@ -214,7 +225,7 @@ impl Recipe {
         }
         if self.v_in_k {
             let (k, v) = (&case.tensors["k"], &case.tensors["v"]);
-            let columns = Placement::contiguous(k.shape()).gather(self.dtype, v.shape(), k.bytes());
+            let columns = Placement::contiguous(k.shape()).gather(k.dtype(), v.shape(), k.bytes());
             case.tensors.insert("v", columns);
             case.staging_mut().v_in_k = true;
         }

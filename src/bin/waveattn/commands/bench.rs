@@ -37,7 +37,7 @@ pub struct Args {
     compare: Vec<PathBuf>,
     /// Take the results from this JSON and time nothing
     #[arg(long, value_name = "FILE")]
-    #[arg(conflicts_with_all = ["device", "timeout", "workloads", "dtype", "seconds", "peak", "kernel", "schedule", "splits"])]
+    #[arg(conflicts_with_all = ["device", "timeout", "workloads", "dtype", "k_type", "v_type", "seconds", "peak", "kernel", "schedule", "splits"])]
     from: Option<PathBuf>,
     /// How long to time each workload [default: 0.2 on a GPU, 1 on the CPU]
     #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = positive)]

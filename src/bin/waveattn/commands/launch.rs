@@ -82,7 +82,7 @@ fn launch(device: &Device, workload: &Workload, args: &Args) -> Result<&'static 
         schedule: args.schedule.map(|schedule| schedule.to_string()),
         splits: args.splits,
     };
-    let case = workload.shape.case(args.dtype);
+    let case = workload.shape.case(args.dtype)?;
     let mut staged = Staged::new(device, &case)?;
     let mut launcher = staged.launcher(&forced.over(&case.settings).options())?;
     let kernel = staged.launch(&mut launcher)?;

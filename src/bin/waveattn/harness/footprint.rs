@@ -22,6 +22,8 @@ pub struct Footprint {
     /// Queries times heads.
     pub rows: f64,
     pub is_sampled: bool,
+    /// A call of mixed types has a second reference, on rounded values.
+    pub is_mixed: bool,
     /// The most keys that one query sees.
     pub keys: f64,
     pub head_dim: f64,
@@ -41,7 +43,7 @@ impl Footprint {
             .filter(|(name, _)| !(v_in_k && **name == "v"))
             .map(|(name, array)| bytes(name, array.dtype(), array.shape()))
             .collect::<Result<Vec<_>>>()?;
-        let (k, v) = (case.tensors["k"].shape(), case.tensors["v"].shape());
+        let k = case.tensors["k"].shape();
         let slots = case
             .tensors
             .get("block_table")
@@ -59,9 +61,10 @@ impl Footprint {
                 + bytes("lse", waveattn::DType::F32, &case.lse_shape())?,
             rows: case.rows() as f64,
             is_sampled: case.staging.as_ref().is_some_and(|s| s.sampled),
+            is_mixed: case.is_mixed(),
             keys: longest.min(stored_keys).min(window(&case.settings)),
-            head_dim: k[k.len() - 1] as f64,
-            head_dim_v: v[v.len() - 1] as f64,
+            head_dim: case.tensors["k"].head_dim() as f64,
+            head_dim_v: case.tensors["v"].head_dim() as f64,
         })
     }
 
@@ -74,7 +77,7 @@ impl Footprint {
         let in_hand = rows.min(rayon::current_num_threads() as f64 * REFERENCE_ROWS);
         let key_and_value = 16.0 * (self.head_dim + self.head_dim_v);
         (
-            rows * (40.0 + 16.0 * self.head_dim_v),
+            rows * (40.0 + 16.0 * self.head_dim_v) * (1.0 + f64::from(self.is_mixed)),
             in_hand * (16.0 * self.keys + key_and_value),
         )
     }

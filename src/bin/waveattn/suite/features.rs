@@ -7,7 +7,7 @@ use super::{Depth, Job, Scope, Spread};
 use crate::case::recipe::{Keys, Mask, Recipe, Scores, WILD};
 use crate::case::{Case, Demand, Settings, Strides};
 
-type Change = fn(&mut Recipe);
+pub type Change = fn(&mut Recipe);
 
 const POSITIONS: [(&str, Change); 12] = [
     ("top-left", |r| {
@@ -240,7 +240,7 @@ fn key_mask(recipe: &mut Recipe, axes: [bool; 4]) {
 }
 
 /// What may differ in where a GPU sets a run's sums aside, or in what it does to them afterwards.
-const LONG_ROWS: [(&str, Change); 8] = [
+pub const LONG_ROWS: [(&str, Change); 8] = [
     ("plain", |_| {}),
     ("splits", |r| r.settings.splits = Some(2)),
     ("strides", |r| r.strides = Strides::Arbitrary),
@@ -269,7 +269,7 @@ pub fn long_rows(recipe: Recipe, len_q: usize) -> Recipe {
 }
 
 /// A causal call on three sequences that differ in length.
-fn ragged(recipe: &mut Recipe, packed_q: bool, keys: Keys) {
+pub fn ragged(recipe: &mut Recipe, packed_q: bool, keys: Keys) {
     let (len_q, len_k) = recipe.lengths[0];
     let fewer = if packed_q { len_q / 2 } else { len_q };
     recipe.lengths = vec![(len_q, 33), (fewer, len_k), (fewer, 2)];
@@ -297,11 +297,14 @@ fn bases(scope: Scope<'_>) -> Vec<(String, Depth, Recipe)> {
     bases
 }
 
+/// Every feature, as a change to a dense call.
+pub fn changes() -> impl Iterator<Item = (&'static str, Change)> {
+    (POSITIONS.into_iter().chain(SCORES).chain(STORAGE)).chain(UNSEEN)
+}
+
 pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
     let mut jobs = Vec::new();
-    let whole = (POSITIONS.into_iter().chain(SCORES).chain(STORAGE))
-        .chain(UNSEEN)
-        .map(|(name, change)| (name.to_owned(), change, None));
+    let whole = changes().map(|(name, change)| (name.to_owned(), change, None));
     let split = UNSEEN.map(|(name, change)| (format!("{name}-and-splits"), change, Some(3)));
     for (name, change, splits) in whole.chain(split) {
         for (base, depth, mut recipe) in bases(scope) {
@@ -390,7 +393,7 @@ pub fn wild_jobs(scope: Scope<'_>) -> Vec<Job> {
 }
 
 /// Mixes numbers far out of range with plausible ones, which are just too large or out of order.
-fn spoil(mut case: Case, tables: &[&str], rng: &mut Rng) -> Case {
+pub fn spoil(mut case: Case, tables: &[&str], rng: &mut Rng) -> Case {
     for name in tables {
         let table = case.tensor_mut(name);
         let plausible = (0..table.len())

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use waveattn::DType;
 
+use super::types::Mix;
 use super::{Depth, Job, Scope, Spread};
 use crate::case::recipe::{Hiding, Keys, Mask, Recipe, Scores};
 use crate::case::{Case, Placement, Settings};
@@ -30,8 +31,24 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
         }));
         let apart = move |rng: &mut Rng| latent_apart(dtype, rng);
         jobs.push(Job::new(format!("latent-apart-{dtype}"), apart).starting_at(depth));
+        jobs.extend(
+            mixed(dtype).map(|(name, recipe)| {
+                Job::new(name, move |rng| recipe.build(rng)).starting_at(depth)
+            }),
+        );
     }
     jobs
+}
+
+/// The same calls, with the mixes of a 16-bit type in turn.
+fn mixed(half: DType) -> impl Iterator<Item = (String, Recipe)> {
+    let all = |dtype| recipes(dtype).into_iter().chain(masked_and_ragged(dtype));
+    let mixes = Mix::main_ones(half).into_iter().cycle();
+    let mixes = mixes.skip(2 * usize::from(half == DType::Bf16));
+    (0..all(half).count()).zip(mixes).map(move |(n, mix)| {
+        let (name, recipe) = all(mix.q).nth(n).expect("every type has the same calls");
+        (format!("{name}-{half}-{mix}"), recipe.stored_as(mix.kv))
+    })
 }
 
 /// V has the strides of a view of K, but is a tensor of its own.

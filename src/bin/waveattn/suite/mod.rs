@@ -8,6 +8,7 @@ mod random;
 pub mod runner;
 mod situations;
 mod sweep;
+mod types;
 mod utilities;
 
 use fastrand::Rng;
@@ -29,6 +30,8 @@ pub enum Group {
     Situations,
     /// Each feature by itself
     Features,
+    /// Quantised keys and values, and f32 queries beside narrower ones
+    Types,
     /// Nonsense in the lengths, offsets and page numbers
     Wild,
     /// Merging partial results, and the KV cache
@@ -119,6 +122,7 @@ impl Group {
             Group::Edges => edges::jobs(scope),
             Group::Situations => situations::jobs(scope),
             Group::Features => features::jobs(scope),
+            Group::Types => types::jobs(scope),
             Group::Wild => features::wild_jobs(scope),
             Group::Utilities => utilities::jobs(scope),
             Group::Random => random::jobs(scope),

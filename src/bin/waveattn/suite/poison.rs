@@ -122,7 +122,7 @@ fn masks_hide(case: &Case, [sequence, head, key]: [usize; 3], in_tail: Option<us
 /// Rows that a stride of zero lays on each other are seen if any of them is.
 fn poison_rows(array: &mut Array, strides: &[isize], seen: &[bool]) {
     let shape = array.shape().to_vec();
-    let (&width, axes) = shape.split_last().expect("a tensor has axes");
+    let (_, axes) = shape.split_last().expect("a tensor has axes");
     let first_twin = |row: usize| {
         let (mut twin, mut step) = (row, 1);
         for (&extent, &stride) in axes.iter().zip(strides).rev() {
@@ -134,8 +134,7 @@ fn poison_rows(array: &mut Array, strides: &[isize], seen: &[bool]) {
     let mut in_use = vec![false; seen.len()];
     (0..seen.len()).for_each(|row| in_use[first_twin(row)] |= seen[row]);
     for row in (0..seen.len()).filter(|&row| !in_use[first_twin(row)]) {
-        let junk = JUNK[first_twin(row) % JUNK.len()];
-        (row * width..(row + 1) * width).for_each(|n| array.set(n, junk));
+        array.spoil_row(row, JUNK[first_twin(row) % JUNK.len()]);
     }
 }
 
@@ -173,6 +172,17 @@ mod tests {
         assert_eq!(spoiled(&paged, "k").len(), k.len() - 3);
         let is_page = |&slot: &usize| (0.0..k.shape()[0] as f64).contains(&table.get(slot));
         assert_eq!(Vec::from_iter((0..table.len()).filter(is_page)), [1, 2]);
+    }
+
+    #[test]
+    fn every_value_of_a_quantised_key_is_spoiled() {
+        for dtype in [DType::F8E4M3, DType::Q8_0, DType::Q4_0] {
+            let recipe = Recipe::new(DType::F16, 64, 1, 4).stored_as([dtype; 2]);
+            let case = poisoned(recipe, |case| case.with("kv_lens", Array::counts(&[1])));
+            let finite =
+                |row| (case.tensors["v"].row(row).iter().filter(|x| x.is_finite())).count();
+            assert_eq!([0, 1, 2, 3].map(finite), [64, 0, 0, 0], "{dtype}");
+        }
     }
 
     #[test]

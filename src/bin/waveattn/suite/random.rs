@@ -3,28 +3,35 @@
 use fastrand::Rng;
 use waveattn::DType;
 
+use super::types::Mix;
 use super::{Job, Scope, Spread};
 use crate::case::recipe::{Keys, Mask, Recipe, Scores};
 use crate::case::{Settings, Strides};
 
 pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
     let counts = if scope.is_emulated() {
-        [40, 200, 400]
+        [50, 250, 500]
     } else {
-        [100, 500, 5000]
+        [125, 625, 6250]
     };
     let count = scope.random_cases.unwrap_or(counts[scope.depth as usize]);
     let most_work = if scope.is_emulated() { 4e7 } else { 1e8 };
     let dtypes = scope.dtypes();
     let job = |number: usize| {
+        // The last fifth are of mixed types.
+        let is_mixed = number >= count - count / 5;
+        let draw = move |rng: &mut Rng| match is_mixed {
+            true => mixed_recipe(rng),
+            false => recipe(dtypes, rng),
+        };
         let make = move |rng: &mut Rng| {
-            let recipe =
-                std::iter::repeat_with(|| recipe(dtypes, rng)).find(|r| r.work() <= most_work);
+            let recipe = std::iter::repeat_with(|| draw(rng)).find(|r| r.work() <= most_work);
             let mut case = recipe.expect("the draws never end").build(rng);
             case.staging_mut().without_lse = one_in(6, rng);
             case
         };
-        Job::new(format!("{number:05}"), make).spread(Spread::Novel)
+        let suffix = if is_mixed { "-mixed" } else { "" };
+        Job::new(format!("{number:05}{suffix}"), make).spread(Spread::Novel)
     };
     (0..count).map(job).collect()
 }
@@ -44,6 +51,11 @@ fn length(rng: &mut Rng) -> usize {
         1 => rng.usize(16..400),
         _ => 16 * rng.usize(1..=16) + rng.usize(..3) - 1,
     }
+}
+
+fn mixed_recipe(rng: &mut Rng) -> Recipe {
+    let mix = pick(&Mix::all(), rng);
+    recipe(&[mix.q], rng).stored_as(mix.kv)
 }
 
 fn recipe(dtypes: &[DType], rng: &mut Rng) -> Recipe {

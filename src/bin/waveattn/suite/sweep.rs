@@ -6,6 +6,7 @@
 use waveattn::DType;
 
 use super::features::long_rows;
+use super::types::Mix;
 use super::{Depth, Job, Scope, Spread};
 use crate::case::recipe::{Keys, Mask, Recipe, Scores};
 use crate::case::{Settings, Strides};
@@ -45,13 +46,13 @@ const FLAVOURS: [(&str, Change); 5] = [
 pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
     let mut jobs = Vec::new();
     for &dtype in scope.dtypes() {
-        for (head_dim, head_dim_v) in HEAD_SIZES {
+        for (number, (head_dim, head_dim_v)) in HEAD_SIZES.into_iter().enumerate() {
             let base = Recipe {
                 head_dim_v,
                 v_in_k: head_dim == 576,
                 ..Recipe::new(dtype, head_dim, 0, 0)
             };
-            for (shape, depth, recipe) in shapes(&base, scope) {
+            for (turn, (shape, depth, recipe)) in (number..).zip(shapes(&base, scope)) {
                 let size = format!("{dtype}-d{head_dim}-{head_dim_v}");
                 // A quick run gives a kernel only one of its head sizes.
                 let label = match !scope.is_real_gpu() && scope.depth == Depth::Quick {
@@ -65,6 +66,26 @@ pub fn jobs(scope: Scope<'_>) -> Vec<Job> {
                         recipe.build(rng)
                     })
                     .spread(Spread::Once(label.clone()))
+                    .starting_at(scope.emulated_from(depth))
+                }));
+                // Only a real GPU gives a kernel every mix, so they take turns to be first.
+                let mut mixes = Mix::main_ones(dtype);
+                let first = turn % mixes.len().max(1);
+                mixes.rotate_left(first);
+                jobs.extend(mixes.into_iter().map(|mix| {
+                    let recipe = Recipe {
+                        dtype: mix.q,
+                        ..recipe.clone()
+                    };
+                    let recipe = recipe.stored_as(mix.kv);
+                    let label = match scope.is_real_gpu() {
+                        true => format!("{label}-{mix}"),
+                        false => format!("{label}-mixed"),
+                    };
+                    Job::new(format!("{shape}-{size}-{mix}"), move |rng| {
+                        recipe.build(rng)
+                    })
+                    .spread(Spread::Once(label))
                     .starting_at(scope.emulated_from(depth))
                 }));
             }

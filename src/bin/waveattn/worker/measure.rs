@@ -29,7 +29,7 @@ pub fn answer(device: &Device, order: Order) -> Result<Record> {
         (record.status, record.note) = (Status::TooLarge, Some(format!("it {shortage}")));
         return Ok(record);
     }
-    let case = shape.case(dtype);
+    let case = shape.case(dtype)?;
     let settings = order.forced.over(&case.settings);
     let planned = device.plan(&case.inputs(), &settings.options())?.kernel();
     if order.barred.iter().any(|kernel| kernel == planned) {

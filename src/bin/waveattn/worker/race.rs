@@ -66,7 +66,7 @@ pub fn answer(device: &Device, order: &Order) -> Result<()> {
     if let Some(shortage) = shape.shortage(device, dtype) {
         return Err(Failure::Unsupported(format!("it {shortage}")));
     }
-    let case = shape.case(dtype);
+    let case = shape.case(dtype)?;
     let (inputs, options) = (case.inputs(), case.settings.options());
     let mut kernels = device.kernels(&inputs, &options)?;
     kernels.retain(|kernel| order.excluded.iter().all(|name| name != kernel));

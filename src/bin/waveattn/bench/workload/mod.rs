@@ -12,7 +12,7 @@ use waveattn::{DType, Device, DeviceId, Inputs, Layout, Options};
 
 use self::variation::{Lengths, Variation};
 use crate::case::recipe::{Keys, MOST_WORK_CHECKED_WHOLE, Recipe};
-use crate::case::{Case, Route, Settings};
+use crate::case::{Array, Case, RUN, Route, STORED, Settings, StoredType, run_bytes};
 use crate::harness::footprint::{self, Footprint};
 use crate::harness::staged::MOST_POISONED_INPUT_BYTES;
 use crate::system::failure::{Failure, Result};
@@ -50,6 +50,11 @@ pub struct Shape {
     /// Whether V is a view of K's first columns.
     #[serde(default)]
     pub v_in_k: bool,
+    /// The types of K and V, if they are not that of Q.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub k_type: Option<StoredType>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub v_type: Option<StoredType>,
     #[serde(default, skip_serializing_if = "Variation::is_plain")]
     pub variation: Variation,
 }
@@ -63,6 +68,12 @@ pub struct WorkloadChoice {
     /// Take only these workloads or groups
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     only: Vec<String>,
+    /// Store every workload's K in this type [default: as its table says, or as Q]
+    #[arg(long, value_name = "TYPE", ignore_case = true)]
+    k_type: Option<StoredType>,
+    /// The same for V
+    #[arg(long, value_name = "TYPE", ignore_case = true)]
+    v_type: Option<StoredType>,
 }
 
 impl WorkloadChoice {
@@ -78,7 +89,12 @@ impl WorkloadChoice {
             None if device == DeviceId::Cpu => table::parse(CPU_WORKLOADS.as_bytes()),
             None => table::parse(GPU_WORKLOADS.as_bytes()),
         };
-        self.select(all.map_err(Failure::BadInput)?, |w| [&w.name, &w.group])
+        let mut all = all.map_err(Failure::BadInput)?;
+        for Workload { shape, .. } in &mut all {
+            shape.k_type = self.k_type.or(shape.k_type);
+            shape.v_type = self.v_type.or(shape.v_type);
+        }
+        self.select(all, |w| [&w.name, &w.group])
     }
 
     /// Those of `all` that `--only` names, given the name and group of each.
@@ -158,16 +174,30 @@ impl Shape {
         2.0 * pairs * product([self.heads_q, self.head_dim + self.head_dim_v])
     }
 
+    /// The types of K and V beside a Q of `dtype`.
+    fn kv_types(&self, dtype: DType) -> [DType; 2] {
+        [self.k_type, self.v_type].map(|stored| stored.map_or(dtype, DType::from))
+    }
+
+    /// The bytes of one key and of one value, as they are stored.
+    fn row_bytes(&self, dtype: DType) -> [f64; 2] {
+        let ([k, v], run) = (self.kv_types(dtype), RUN as f64);
+        [(k, self.head_dim), (v, self.head_dim_v)]
+            .map(|(stored, size)| product([size, run_bytes(stored), stored.size()]) / run)
+    }
+
     /// Q, the output, the mask, and the keys and values in some query's band, each once.
     pub fn bytes(&self, dtype: DType) -> f64 {
-        let width = self.head_dim + self.head_dim_v;
-        let key_width = if self.v_in_k { self.head_dim } else { width };
-        let elements = self.over_batch(|b| {
+        let query_bytes = product([self.head_dim + self.head_dim_v, dtype.size()]);
+        let [key, value] = self.row_bytes(dtype);
+        let key_bytes = if self.v_in_k { key } else { key + value };
+        let rows = self.over_batch(|b| {
             let (len_q, len_k) = self.lengths(b);
             let keys = len_k - self.band(b, 0).start;
-            product([self.heads_q, len_q, width]) + product([self.heads_kv, keys, key_width])
+            product([self.heads_q, len_q]) * query_bytes
+                + product([self.heads_kv, keys]) * key_bytes
         });
-        elements * dtype.size() as f64 + self.mask_bytes(dtype)
+        rows + self.mask_bytes(dtype)
     }
 
     fn mask_bytes(&self, dtype: DType) -> f64 {
@@ -192,8 +222,8 @@ impl Shape {
         let slots = (self.page_size).map_or(0, |size| self.len_k.div_ceil(size) + 1);
         let inputs = [
             bytes(rows, self.head_dim),
-            bytes(key_rows, self.head_dim),
-            bytes(key_rows, self.head_dim_v),
+            key_rows * self.row_bytes(dtype)[0],
+            key_rows * self.row_bytes(dtype)[1],
             product([4, self.batch, slots + 3]),
             self.mask_bytes(dtype),
         ];
@@ -205,6 +235,7 @@ impl Shape {
             results: bytes(rows, self.head_dim_v) + 4.0 * rows,
             rows,
             is_sampled: recipe.work() * self.batch as f64 > MOST_WORK_CHECKED_WHOLE,
+            is_mixed: recipe.kv_types != [dtype; 2],
             keys: footprint::window(&recipe.settings).min(self.len_k as f64),
             head_dim: self.head_dim as f64,
             head_dim_v: self.head_dim_v as f64,
@@ -261,15 +292,28 @@ impl Shape {
     }
 
     /// The call on random data. It asks for no lse, as inference does not.
-    pub fn case(&self, dtype: DType) -> Case {
+    pub fn case(&self, dtype: DType) -> Result<Case> {
         let recipe = Recipe {
             lengths: (0..self.batch).map(|b| self.lengths(b)).collect(),
             ..self.sequence(dtype)
         };
+        let [k, v] = recipe.kv_types;
+        if recipe.clone().stored_as([k, v]).kv_types != [k, v] {
+            return Err(Failure::Unsupported(format!(
+                "K in {k} and V in {v} do not fit it: blocks need a head size that is a multiple \
+                 of {RUN}, and v_in_k needs one type"
+            )));
+        }
         let rng = &mut fastrand::Rng::with_seed(0);
         let mut case = self.add_mask(recipe.build(rng), rng);
+        for ([_, name, _], stored) in STORED.into_iter().zip([k, v]) {
+            if stored == DType::F8E4M3 {
+                let scales = Array::from_fn(DType::F32, &[self.batch, self.heads_kv], |_| 0.9);
+                case = case.with(name, scales);
+            }
+        }
         case.staging_mut().without_lse = true;
-        case
+        Ok(case)
     }
 
     /// One sequence of the batch.
@@ -283,6 +327,7 @@ impl Shape {
         };
         let dense = Recipe::new(dtype, self.head_dim, self.len_q, self.len_k);
         Recipe {
+            kv_types: self.kv_types(dtype),
             head_dim_v: self.head_dim_v,
             packed_q: self.packed || self.variation.lengths == Some(Lengths::Chunk),
             alibi: self.variation.alibi.then_some(DType::F32),

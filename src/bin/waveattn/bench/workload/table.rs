@@ -9,7 +9,7 @@ use super::{Shape, Variation, Workload, cells};
 const REQUIRED: [&str; 8] = [
     "name", "batch", "heads_q", "heads_kv", "len_q", "len_k", "head_dim", "causal",
 ];
-const OPTIONAL: [&str; 11] = [
+const OPTIONAL: [&str; 13] = [
     "group",
     "window_left",
     "head_dim_v",
@@ -21,6 +21,8 @@ const OPTIONAL: [&str; 11] = [
     "mask",
     "lengths",
     "batch_invariant",
+    "k_type",
+    "v_type",
 ];
 
 /// A line with this many known headings is the header.
@@ -228,6 +230,8 @@ impl Header {
             page_size: optional("page_size")?.filter(|&size| size > 0),
             packed: flag("packed")?,
             v_in_k: flag("v_in_k")?,
+            k_type: self.cell(line, "k_type", cells::choice)?,
+            v_type: self.cell(line, "v_type", cells::choice)?,
             variation: Variation {
                 softcap: optional("softcap")?.filter(|&cap| cap > 0),
                 alibi: flag("alibi")?,

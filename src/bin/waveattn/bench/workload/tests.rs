@@ -15,6 +15,8 @@ const SHAPE: Shape = Shape {
     page_size: None,
     packed: false,
     v_in_k: false,
+    k_type: None,
+    v_type: None,
     variation: Variation {
         softcap: None,
         alibi: false,
@@ -33,7 +35,8 @@ fn shapes(bytes: impl AsRef<[u8]>) -> Result<Vec<Shape>, String> {
 
 #[test]
 fn the_bundled_tables_are_read_whole() {
-    for table in [GPU_WORKLOADS, CPU_WORKLOADS] {
+    let quantised = include_str!("../../../../../data/workloads-quantised.csv");
+    for table in [GPU_WORKLOADS, CPU_WORKLOADS, quantised] {
         assert_eq!(shapes(table).unwrap().len(), table.lines().count() - 1);
     }
 }
@@ -166,6 +169,24 @@ fn values_that_lie_in_the_keys_count_once_and_must_fit_there() {
 }
 
 #[test]
+fn keys_and_values_count_as_they_are_stored() {
+    let table = |types| format!("{HEADER},k_type,v_type\na,g,2,8,2,1,100,64,1,-1,{types}\n");
+    for (types, bytes) in [
+        ("Q8_0,q4_0", 68 + 36),
+        ("fp8,", 64 + 128),
+        ("none,f16", 256),
+    ] {
+        let shape = shapes(table(types)).unwrap()[0];
+        let case = shape.case(DType::F16).unwrap();
+        let stored = ["k", "v"].map(|name| case.tensors[name].bytes().len());
+        assert_eq!(stored[0] + stored[1], 400 * bytes, "{types}");
+        assert_eq!(shape.bytes(DType::F16), (400 * bytes + 16 * 256) as f64);
+    }
+    let refusal = shapes(table("q5_1,")).unwrap_err();
+    assert!(refusal.contains("fp8, q8_0, q4_0"), "{refusal}");
+}
+
+#[test]
 fn a_variation_counts_the_pairs_that_its_case_keeps() {
     let table = |cells| format!("{HEADER},mask,lengths\na,g,3,2,1,300,2500,1,0,-1,{cells}\n");
     for cells in [
@@ -178,7 +199,7 @@ fn a_variation_counts_the_pairs_that_its_case_keeps() {
     ] {
         let shape = shapes(table(cells)).unwrap()[0];
         // With queries of zero and no bias, a row's denominator is the number of its keys.
-        let mut case = shape.case(DType::F32);
+        let mut case = shape.case(DType::F32).unwrap();
         case.tensor_mut("q").bytes_mut().fill(0);
         case.tensors
             .retain(|&name, array| name != "mask" || array.dtype() == DType::Bool);

@@ -19,12 +19,17 @@ use crate::system::limits;
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-const TYPES: [(Dtype, DType); 5] = [
+/// Bytes are read as the first type that is listed for them.
+const TYPES: [(Dtype, DType); 9] = [
     (Dtype::F16, DType::F16),
     (Dtype::BF16, DType::Bf16),
     (Dtype::F32, DType::F32),
     (Dtype::I32, DType::I32),
     (Dtype::BOOL, DType::Bool),
+    (Dtype::F8_E4M3, DType::F8E4M3),
+    (Dtype::U8, DType::U8),
+    (Dtype::U8, DType::Q8_0),
+    (Dtype::U8, DType::Q4_0),
 ];
 
 /// Reads the header first, so that a damaged or oversized file is refused before its data is read.
@@ -130,10 +135,15 @@ pub fn input(name: &str, stored: &TensorView<'_>, order: AxisOrder) -> Result<Ar
         }
         return Ok(array);
     }
-    let Some(&(_, dtype)) = TYPES.iter().find(|(theirs, _)| *theirs == stored.dtype()) else {
+    let is_allowed =
+        matches!(name, "k" | "v") || !matches!(stored.dtype(), Dtype::U8 | Dtype::F8_E4M3);
+    let known = TYPES.iter().find(|(theirs, _)| *theirs == stored.dtype());
+    let Some(&(_, dtype)) = known.filter(|_| is_allowed) else {
         let allowed = match name {
             _ if is_table => "i32 or i64",
-            "q" | "k" | "v" => "f16, bf16 or f32",
+            "q" => "f16, bf16 or f32",
+            "k" | "v" => "f16, bf16, f32, f8_e4m3, or u8 that holds q8_0 or q4_0 blocks",
+            "k_scale" | "v_scale" => "f32",
             "block_mask" | "tail_mask" => "bool",
             "mask" => "bool, f32 or q's type",
             _ => "f32 or q's type",
@@ -147,6 +157,24 @@ pub fn input(name: &str, stored: &TensorView<'_>, order: AxisOrder) -> Result<Ar
         (array.bytes_mut().iter_mut()).for_each(|byte| *byte = u8::from(*byte != 0));
     }
     Ok(array)
+}
+
+/// `k` or `v` in the type that `flag` gives it, which only bytes need.
+pub fn retype(
+    [name, flag]: [&str; 2],
+    array: Array,
+    asked: Option<DType>,
+) -> Result<Array, String> {
+    match (array.dtype(), asked) {
+        (DType::U8, Some(asked)) if asked.is_quantised() => Ok(array.retyped(asked)),
+        (DType::U8, None) => Err(format!(
+            "{name} is u8, so --{flag} must say what its bytes are: q8_0, q4_0 or fp8"
+        )),
+        (own, Some(asked)) if own != asked => Err(format!(
+            "{name} is {own}, but --{flag} is {asked}: it names what a u8 tensor holds, and converts nothing"
+        )),
+        _ => Ok(array),
+    }
 }
 
 /// Expected values, of any floating-point type.

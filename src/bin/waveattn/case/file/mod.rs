@@ -11,7 +11,7 @@ use waveattn::DType;
 use waveattn::ndarray::ArrayD;
 
 use super::settings::fill;
-use super::{Array, Case, Placement, Settings, Staging, input_names};
+use super::{Array, Case, Placement, STORED, Settings, Staging, StoredType, input_names};
 use crate::system::failure::{Failure, Result};
 use crate::system::hardware::DeviceChoice;
 
@@ -29,6 +29,12 @@ pub struct Flags {
     /// The order of the axes of q, k, v and out [default: bshd]
     #[arg(long)]
     pub layout: Option<AxisOrder>,
+    /// What the bytes of k are, if it is u8
+    #[arg(long, value_name = "TYPE", ignore_case = true)]
+    k_type: Option<StoredType>,
+    /// What the bytes of v are, if it is u8
+    #[arg(long, value_name = "TYPE", ignore_case = true)]
+    v_type: Option<StoredType>,
     #[command(flatten)]
     settings: Settings,
 }
@@ -108,6 +114,11 @@ fn decode(bytes: &[u8], mut flags: Flags) -> Result<(Case, Flags), String> {
             tensors.insert(name, container::input(name, &tensor, layout)?);
         }
     }
+    for ([name, _, flag], asked) in STORED.into_iter().zip([flags.k_type, flags.v_type]) {
+        let array = tensors.remove(name).expect("it has been found");
+        let retyped = container::retype([name, flag], array, asked.map(DType::from));
+        tensors.insert(name, retyped?);
+    }
     let mut expected = |name| stored.remove(name).map(|t| container::floats(name, &t));
     let mut expected_out = expected("expected_out").transpose()?;
     let expected_lse = expected("expected_lse").transpose()?;
@@ -162,11 +173,17 @@ fn read_metadata(
                 "its metadata has both {other} {value:?} and {key} {text:?}"
             ));
         }
+        let stored_type = |text: &str| {
+            StoredType::from_str(text, true)
+                .map_err(|_| "must be q8_0, q4_0 or the tensor's own type")
+        };
         let known = match name.as_str() {
             "device" => fill(&mut flags.device, text, FromStr::from_str),
             "layout" => fill(&mut flags.layout, text, |text| {
                 AxisOrder::from_str(text, true).map_err(|_| "must be bshd or bhsd")
             }),
+            "k-type" => fill(&mut flags.k_type, text, stored_type),
+            "v-type" => fill(&mut flags.v_type, text, stored_type),
             // PyTorch tools add "format".
             "format" | NOTE_KEY => Ok(true),
             _ => flags.settings.fill(&name, text),
@@ -189,10 +206,13 @@ pub fn case_bytes(case: &Case, note: &str) -> Result<Vec<u8>> {
         .chain((expected.iter()).filter_map(|(name, array)| Some((*name, array.as_ref()?))));
     let staging = serde_json::to_string(&case.staging.clone().unwrap_or_default());
     let staging = (STAGING_KEY, staging.expect("its keys are strings"));
+    let types = (STORED.into_iter().filter(|_| case.is_mixed()))
+        .map(|[name, _, flag]| (flag, case.tensors[name].dtype().to_string()));
     serialize(
         tensors,
         case.settings
             .entries()
+            .chain(types)
             .chain([staging, (NOTE_KEY, note.into())]),
     )
 }
