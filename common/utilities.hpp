@@ -57,16 +57,22 @@ clear_spare_rows(const WAVEATTN_IN_PLACE AttentionArgs args, u32 tokens, u32 wor
 }
 
 WAVEATTN_KERNEL(kUtilityThreads)
-append_tokens(const WAVEATTN_IN_PLACE AppendArgs args, u32 tokens, u32 workgroups) {
-  for (u32 token = workgroup_id(); token < tokens; token += workgroups) {
-    append_token(args, token, thread_id(), kUtilityThreads);
+append_tokens(const WAVEATTN_IN_PLACE AppendArgs args, u32 rows, u32 workgroups) {
+  append_rows(args, rows, workgroups);
+}
+
+WAVEATTN_KERNEL(kUtilityThreads)
+append_and_advance(const WAVEATTN_IN_PLACE AppendArgs args, u32 batch, u32 workgroups) {
+  for (u32 sequence = workgroup_id(); sequence < batch; sequence += workgroups) {
+    append_sequence(args, sequence);
   }
 }
 
 WAVEATTN_KERNEL(kUtilityThreads)
-advance_lengths(const WAVEATTN_IN_PLACE AppendArgs args, u32 batch, u32 workgroups) {
-  for (u32 sequence = workgroup_id(); sequence < batch; sequence += workgroups) {
-    if (thread_id() == 0) advance_length(args, sequence);
+update_entries(const WAVEATTN_IN_PLACE UpdateArgs args, u32 entries, u32 workgroups) {
+  for (u32 entry = workgroup_id() * kUtilityThreads + thread_id(); entry < entries;
+       entry += workgroups * kUtilityThreads) {
+    store_global(args.addresses[entry], args.values[entry]);
   }
 }
 

@@ -47,7 +47,9 @@ mod system;
 mod tensor;
 mod tuning;
 
-pub use device::{Buffer, Device, DeviceArray, Event, KvCache, KvCacheConfig, Plan, Stream, merge};
+pub use device::{
+    Append, Buffer, Device, DeviceArray, Event, Graph, KvCache, KvCacheConfig, Plan, Stream, merge,
+};
 pub use device_info::{DeviceId, DeviceInfo};
 pub use element::{Element, Float};
 pub use error::{Error, Result};

@@ -241,6 +241,11 @@ impl<'a> TensorMut<'a> {
     pub fn view(&self) -> &Tensor<'_> {
         &self.tensor
     }
+
+    /// For code that goes on treating it as borrowed uniquely.
+    pub(crate) fn into_shared(self) -> Tensor<'a> {
+        self.tensor
+    }
 }
 
 impl<'a, T: Element, D: Dimension> From<ArrayViewMut<'a, T, D>> for TensorMut<'a> {

@@ -43,6 +43,8 @@ WAVEATTN_FN float fast_tanh(float x) {
 
 WAVEATTN_FN float float_max(float a, float b) { return fmaxf(a, b); }
 WAVEATTN_FN float float_abs(float x) { return fabsf(x); }
+// It is never fused with an addition.
+WAVEATTN_FN float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 
 WAVEATTN_FN float widen_f16(u16 bits) {
   float wide;
@@ -99,6 +101,10 @@ WAVEATTN_FN T load_global(u64 address) {
 template <class T>
 WAVEATTN_FN void store_global(u64 address, T value) {
   *global_pointer<T>(address) = value;
+}
+
+WAVEATTN_FN void add_to_global(u64 address, int value) {
+  atomicAdd(global_pointer<int>(address), value);
 }
 
 // Brings a line into the L2 cache, which sees later writes too.

@@ -106,6 +106,11 @@ WAVEATTN_FN T from_other_half(T value) {
       pinned(__builtin_amdgcn_permlanex16(bits, bits, 0x76543210, 0xfedcba98, true, false)));
 }
 
+// The value of the lane whose number differs by `mask`. All lanes must be active.
+WAVEATTN_FN u32 from_lane_xor(u32 value, int mask) {
+  return __builtin_amdgcn_ds_bpermute((lane_id() ^ mask) * sizeof(u32), value);
+}
+
 // The low, or the high, 16 bits of `first` and then of `second`.
 WAVEATTN_FN u32 low_halves(u32 first, u32 second) {
   return __builtin_amdgcn_perm(second, first, 0x05040100);
@@ -119,6 +124,8 @@ WAVEATTN_FN float fast_log2(float x) { return __builtin_amdgcn_logf(x); }
 WAVEATTN_FN float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 WAVEATTN_FN float float_max(float a, float b) { return __builtin_fmaxf(a, b); }
 WAVEATTN_FN float float_abs(float x) { return __builtin_fabsf(x); }
+// It is never fused with an addition.
+WAVEATTN_FN float rounded_product(float a, float b) { return pinned(a * b); }
 WAVEATTN_FN float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
 WAVEATTN_FN float widen_f16(u16 bits) { return bit_cast<_Float16>(bits); }
@@ -141,6 +148,11 @@ WAVEATTN_FN T load_global(u64 address) {
 template <class T>
 WAVEATTN_FN void store_global(u64 address, T value) {
   *reinterpret_cast<__attribute__((address_space(1))) T*>(address) = value;
+}
+
+WAVEATTN_FN void add_to_global(u64 address, int value) {
+  __hip_atomic_fetch_add(reinterpret_cast<__attribute__((address_space(1))) int*>(address), value,
+                         __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
 WAVEATTN_FN int load_uniform(u64 address) {

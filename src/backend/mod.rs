@@ -15,10 +15,10 @@ mod hip;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::kernels::args::{AppendArgs, AttentionArgs, MergeArgs};
+use crate::kernels::args::{AppendArgs, AttentionArgs, MergeArgs, UpdateArgs};
 use crate::kernels::probes::Probe;
 use crate::problem::Problem;
-use crate::{DeviceId, DeviceInfo, Result};
+use crate::{DeviceId, DeviceInfo, Error, Result};
 
 /// A runtime's stream, event, module or function.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,8 +67,21 @@ pub(crate) trait Backend: Send + Sync {
 
     /// The result is not empty.
     unsafe fn merge(&self, stream: Handle, args: &MergeArgs) -> Result<()>;
-    /// There is at least one new token.
+    /// There is at least one sequence. The tables may hold anything, except that on the CPU the offsets
+    /// have been checked.
     unsafe fn append(&self, stream: Handle, args: &AppendArgs) -> Result<()>;
+    /// The first `count` addresses, of which there is at least one, all differ.
+    unsafe fn update(&self, stream: Handle, args: &UpdateArgs, count: usize) -> Result<()>;
+
+    /// Records, and does not run, what `work` queues. Returns a graph that is ready to launch.
+    unsafe fn capture(&self, _: Handle, _work: &mut dyn FnMut() -> Result<()>) -> Result<Handle> {
+        Err(Error::unsupported(self.info().id, "graphs"))
+    }
+    unsafe fn replay(&self, _: Handle, _graph: Handle) -> Result<()> {
+        Err(Error::unsupported(self.info().id, "graphs"))
+    }
+    /// Waits for all work on the device first.
+    unsafe fn destroy_graph(&self, _graph: Handle) {}
 
     /// `memory` holds [`Probe::bytes`] zeros.
     unsafe fn probe(&self, _: Handle, _: &Probe, _memory: u64, _rounds: u32) -> Result<()> {
@@ -123,8 +136,8 @@ pub(crate) fn gpus() -> impl Iterator<Item = DeviceId> {
 }
 
 #[cfg(not(all(feature = "hip", feature = "cuda")))]
-fn not_compiled(device: DeviceId, feature: &str) -> crate::Error {
+fn not_compiled(device: DeviceId, feature: &str) -> Error {
     let reason =
         format!("this build lacks the `{feature}` feature; build with --features {feature}");
-    crate::Error::Unavailable { device, reason }
+    Error::Unavailable { device, reason }
 }

@@ -1,20 +1,25 @@
 //! The device level of the API: owned devices, memory, streams and plans.
 
+mod append;
 mod array;
 mod buffer;
+mod graph;
 mod kv_cache;
 mod merge;
 mod plan;
 mod stream;
 mod tuning;
+mod update;
 
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+pub use append::Append;
 pub use array::DeviceArray;
 pub(crate) use array::host_array;
 pub use buffer::Buffer;
+pub use graph::Graph;
 pub use kv_cache::{KvCache, KvCacheConfig};
 pub use merge::merge;
 pub use plan::Plan;

@@ -1,6 +1,7 @@
 //! Queues of work, and points in them.
 
 use std::ffi::c_void;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use crate::backend::Handle;
@@ -24,6 +25,8 @@ pub struct Stream {
     device: Device,
     handle: Handle,
     owned: bool,
+    /// Inside [`capture`](Self::capture).
+    pub(super) is_capturing: AtomicBool,
 }
 
 impl Device {
@@ -36,6 +39,7 @@ impl Device {
             device: self.clone(),
             handle: self.backend().create_stream()?,
             owned: true,
+            is_capturing: false.into(),
         })
     }
 }
@@ -50,6 +54,7 @@ impl Stream {
             device: device.clone(),
             handle: Handle(raw.expose_provenance()),
             owned: false,
+            is_capturing: false.into(),
         }
     }
 

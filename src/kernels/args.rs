@@ -42,6 +42,9 @@ shared_constants! {
     FAR: i32 = 1 << 30;
     /// The most partial results that one launch merges.
     MAX_MERGE_PARTS: usize = 32;
+    APPEND_PARTS: usize = 3;
+    /// The most entries that one launch sets. A kernel's arguments must fit in 4 KiB.
+    MOST_UPDATES: usize = 256;
     /// The block mask, and then the tail mask.
     PATTERN_COUNT: usize = 2;
     /// The alignment of [`Grid::workspace`] in bytes.
@@ -346,18 +349,54 @@ shared_structs! {
         dtype: DType,
     }
 
-    /// Copies new token `i` of each sequence to position `kv_lens[b] + i` of its cache, and then
-    /// adds the number of new tokens to `kv_lens[b]`. The new tokens take the place of the queries
-    /// in `sequences`. Tokens that would not fit are dropped.
-    struct AppendArgs {
-        new_k: Rows,
-        new_v: Rows,
-        k: Rows,
-        v: Rows,
-        sequences: Sequences,
-        heads: i32,
-        head_dim: i32,
-        head_dim_v: i32,
+    /// The angles by which a rotary embedding turns each pair of values.
+    struct Rotary {
+        /// A row for each position, and a column for each pair.
+        cos: Table,
+        sin: Table,
+        /// 0 if there are no tables.
+        positions: u32,
+        is_interleaved: i32,
         dtype: DType,
+    }
+
+    /// The new keys, values or queries of an append. What is quantised already is copied.
+    struct AppendPart {
+        from: Rows,
+        to: Rows,
+        /// A row for each head, and a column for each sequence.
+        scale: Table,
+        /// A row for each sequence, and a column for each token. The values have the keys'.
+        positions: Table,
+        /// Per sequence, or in all when packed.
+        tokens: i32,
+        heads: i32,
+        /// The elements in a row of `from`, and the pairs of them that turn.
+        width: i32,
+        pairs: i32,
+        from_dtype: DType,
+        to_dtype: DType,
+    }
+
+    /// Writes new token `i` of each sequence to its slot, or else as key `kv_lens[b] + i`. In `sequences`
+    /// the longest part takes the place of the queries, and a dense cache has a page for each sequence.
+    struct AppendArgs {
+        /// Keys, values, and queries, of which there may be no heads.
+        parts: [AppendPart; APPEND_PARTS],
+        sequences: Sequences,
+        rotary: Rotary,
+        counts: Table,
+        /// A row for each sequence, and a column for each token.
+        slots: Table,
+        /// It may be `kv_lens` itself.
+        new_lens: Table,
+        /// Each token that has no place adds 1 to its sequence's entry.
+        overflow: Table,
+    }
+
+    /// Sets entries of a table. The values travel with the launch, so no host memory is read later.
+    struct UpdateArgs {
+        addresses: [u64; MOST_UPDATES],
+        values: [i32; MOST_UPDATES],
     }
 }

@@ -81,7 +81,7 @@ impl Problem {
 }
 
 /// The stride of the `n`th axis from the end, or 0 if there is none.
-pub(super) fn stride_from_end(layout: &Layout, n: usize) -> i64 {
+pub(crate) fn stride_from_end(layout: &Layout, n: usize) -> i64 {
     layout
         .shape()
         .len()

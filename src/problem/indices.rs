@@ -122,7 +122,12 @@ fn view<'a>(name: &'static str, t: &Option<Tensor<'a>>) -> Result<Option<ArrayVi
     t.as_ref().map(|tensor| tensor.to_view(name)).transpose()
 }
 
-fn check_offsets(name: &str, offsets: &ArrayViewD<'_, i32>, tensor: &str, rows: i32) -> Result<()> {
+pub(crate) fn check_offsets(
+    name: &str,
+    offsets: &ArrayViewD<'_, i32>,
+    tensor: &str,
+    rows: i32,
+) -> Result<()> {
     let mut previous = 0;
     for (i, &offset) in offsets.iter().enumerate() {
         let rule = if i == 0 && offset != 0 {

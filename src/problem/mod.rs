@@ -9,9 +9,9 @@ mod shapes;
 mod types;
 
 pub(crate) use band::Visibility;
-pub(crate) use bind::{lse_rows, rows, table};
-pub(crate) use indices::check_indices;
-pub(crate) use shapes::expect_shape;
+pub(crate) use bind::{lse_rows, rows, stride_from_end, table};
+pub(crate) use indices::{check_indices, check_offsets};
+pub(crate) use shapes::{expect_shape, packed_batch, paged_capacity};
 pub(crate) use types::{expect_dtype, scale_table};
 
 use crate::kernels::args::AttentionArgs;

@@ -161,7 +161,7 @@ fn heads_and_size(name: &'static str, layout: &Layout, axes: &(usize, String)) -
 fn sequences(inputs: &Inputs<Layout>) -> Result<Sequences> {
     let (q, k) = (inputs.q.shape(), inputs.k.shape());
     let (batch, len_q) = match &inputs.cu_seqlens_q {
-        Some(offsets) => (packed_batch(offsets)?, q[0]),
+        Some(offsets) => (packed_batch("cu_seqlens_q", offsets)?, q[0]),
         None => (q[0], q[1]),
     };
     let (mut pages, mut page_size) = (0, 0);
@@ -175,7 +175,7 @@ fn sequences(inputs: &Inputs<Layout>) -> Result<Sequences> {
         k[0]
     } else if let Some(block_table) = &inputs.block_table {
         (pages, page_size) = (k[0], k[1]);
-        let capacity = paged_capacity(block_table, batch, k)?;
+        let capacity = paged_capacity("k", block_table, batch, k)?;
         if pages == 0 { 0 } else { capacity }
     } else if k[0] != batch {
         return Err(Error::shape(
@@ -199,20 +199,21 @@ fn sequences(inputs: &Inputs<Layout>) -> Result<Sequences> {
     })
 }
 
-fn packed_batch(offsets: &Layout) -> Result<usize> {
+pub(crate) fn packed_batch(name: &'static str, offsets: &Layout) -> Result<usize> {
     match *offsets.shape() {
         [count] if (1..=MAX_LENGTH as usize).contains(&count) => Ok(count - 1),
-        _ => Err(Error::shape(
-            "cu_seqlens_q",
-            offsets.shape(),
-            "must be [batch + 1]",
-        )),
+        _ => Err(Error::shape(name, offsets.shape(), "must be [batch + 1]")),
     }
 }
 
-fn paged_capacity(block_table: &Layout, batch: usize, k: &[usize]) -> Result<usize> {
+pub(crate) fn paged_capacity(
+    name: &'static str,
+    block_table: &Layout,
+    batch: usize,
+    k: &[usize],
+) -> Result<usize> {
     if k[1] == 0 {
-        return Err(Error::shape("k", k, "its page size must be at least 1"));
+        return Err(Error::shape(name, k, "its page size must be at least 1"));
     }
     let rule = match *block_table.shape() {
         [sequences, max_pages] if sequences == batch => match max_pages.checked_mul(k[1]) {

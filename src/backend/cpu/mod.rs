@@ -26,7 +26,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use super::{Backend, Handle, Prepared};
-use crate::kernels::args::{AppendArgs, MergeArgs};
+use crate::kernels::args::{AppendArgs, MergeArgs, UpdateArgs};
 use crate::problem::Problem;
 use crate::{DeviceId, DeviceInfo, Error, Result};
 
@@ -138,8 +138,15 @@ impl Backend for Cpu {
     }
 
     unsafe fn append(&self, _: Handle, args: &AppendArgs) -> Result<()> {
-        // SAFETY: the caller vouches for the memory, and only a `KvCache` writes the tables.
-        unsafe { append::append(args) };
+        // SAFETY: the caller vouches for the memory and the offsets.
+        unsafe { append::append(args) }
+    }
+
+    unsafe fn update(&self, _: Handle, args: &UpdateArgs, count: usize) -> Result<()> {
+        for (&address, value) in args.addresses[..count].iter().zip(args.values) {
+            // SAFETY: the caller vouches that each is an `i32` which may be written.
+            unsafe { pointer(address).cast::<i32>().write(value) };
+        }
         Ok(())
     }
 }

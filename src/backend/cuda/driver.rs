@@ -188,6 +188,15 @@ impl Driver for Hopper {
                     let measured = result::event::elapsed(start.pointer(), end.pointer());
                     measured.map(|ms| *time = ms).map_or_else(|error| error.0, |()| CUresult::CUDA_SUCCESS)
                 }),
+                BeginCapture(stream) => {
+                    let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+                    cuda!(self, cuStreamBeginCapture_v2(stream.pointer(), mode))
+                }
+                EndCapture(stream, recorded) => cuda!(self, cuStreamEndCapture(stream.pointer(), output(recorded))),
+                Instantiate(recorded, graph) => cuda!(self, cuGraphInstantiateWithFlags(output(graph), recorded.pointer(), 0)),
+                DestroyRecording(recorded) => cuda!(self, cuGraphDestroy(recorded.pointer())),
+                Replay(stream, graph) => cuda!(self, cuGraphLaunch(graph.pointer(), stream.pointer())),
+                DestroyGraph(graph) => cuda!(self, cuGraphExecDestroy(graph.pointer())),
                 LoadModule(image, module) => cuda!(self, cuModuleLoadData(output(module), image)),
                 UnloadModule(module) => cuda!(self, cuModuleUnload(module.pointer())),
                 FindFunction(module, symbol, shared_bytes, function) => {

@@ -13,7 +13,8 @@ use super::module::{Function, Module};
 use super::prelude::Prelude;
 use super::select::{eligible, general_twin};
 use crate::backend::{Backend, Handle, Prepared};
-use crate::kernels::args::{AppendArgs, MergeArgs};
+use crate::kernels::args::{AppendArgs, MergeArgs, UTILITY_THREADS, UpdateArgs};
+use crate::kernels::dtype::BLOCK_VALUES;
 use crate::kernels::probes::{self, Probe};
 use crate::kernels::table::UTILITIES;
 use crate::problem::Problem;
@@ -29,7 +30,8 @@ struct Gpu<A: Architecture> {
     merge_splits: Arc<Function<A>>,
     merge_partials: Function<A>,
     append_tokens: Function<A>,
-    advance_lengths: Function<A>,
+    append_and_advance: Function<A>,
+    update_entries: Function<A>,
 }
 
 /// The device's target is among those of `objects`.
@@ -56,7 +58,8 @@ pub fn open<A: Architecture>(
             .into(),
         merge_partials: utilities.function("merge_partials", 0)?,
         append_tokens: utilities.function("append_tokens", 0)?,
-        advance_lengths: utilities.function("advance_lengths", 0)?,
+        append_and_advance: utilities.function("append_and_advance", 0)?,
+        update_entries: utilities.function("update_entries", 0)?,
         utilities,
     }))
 }
@@ -105,23 +108,11 @@ impl<A: Architecture> Gpu<A> {
         })
     }
 
-    /// Runs a kernel of `common/utilities.hpp` on the product of `factors` items.
-    ///
-    /// # Safety
-    /// As for [`launch_utility`].
-    unsafe fn run<Args>(
-        &self,
-        function: &Function<A>,
-        stream: Handle,
-        args: &Args,
-        (what, factors): (&str, &[i32]),
-    ) -> Result<()> {
-        let count: i128 = factors.iter().copied().map(i128::from).product();
-        let too_many =
-            |_| Error::unsupported(self.info().id, format!("{count} {what} in one call"));
-        let items = i32::try_from(count).map_err(too_many)?.unsigned_abs();
-        // SAFETY: the caller vouches for it.
-        unsafe { launch_utility(function, stream, args, items, Blocks::looping_over(items)) }
+    /// The product of `factors`, if a kernel of `common/utilities.hpp` can count that far.
+    fn rows(&self, factors: [i32; 3]) -> Result<u32> {
+        let count: i128 = factors.map(i128::from).iter().product();
+        let too_many = |_| Error::unsupported(self.info().id, format!("{count} rows in one call"));
+        Ok(i32::try_from(count).map_err(too_many)?.unsigned_abs())
     }
 }
 
@@ -260,24 +251,64 @@ impl<A: Architecture> Backend for Gpu<A> {
     }
 
     unsafe fn merge(&self, stream: Handle, args: &MergeArgs) -> Result<()> {
-        let rows = [args.batch, args.tokens, args.heads];
+        let rows = self.rows([args.batch, args.tokens, args.heads])?;
+        let blocks = Blocks::looping_over(rows);
         // SAFETY: the kernel takes this struct, whose memory the caller vouches for.
-        unsafe { self.run(&self.merge_partials, stream, args, ("rows", &rows)) }
+        unsafe { launch_utility(&self.merge_partials, stream, args, rows, blocks) }
     }
 
     unsafe fn append(&self, stream: Handle, args: &AppendArgs) -> Result<()> {
-        let all = &args.sequences;
+        let (all, new_lens) = (&args.sequences, args.new_lens.address);
         let is_packed = all.cu_seqlens_q.address != 0;
-        let tokens = [if is_packed { 1 } else { all.batch }, all.len_q];
+        let heads = args.parts.iter().map(|part| part.heads).sum();
+        let rows = self.rows([if is_packed { 1 } else { all.batch }, all.len_q, heads])?;
+        let (function, items, workgroups) = if new_lens != 0 && new_lens == all.kv_lens.address {
+            (&self.append_and_advance, all.batch as u32, all.batch as u32)
+        } else {
+            let waves = UTILITY_THREADS / BLOCK_VALUES as u32;
+            (&self.append_tokens, rows, rows.div_ceil(waves).max(1))
+        };
+        let blocks = Blocks::looping_over(workgroups);
         // SAFETY: both kernels take this struct, whose memory the caller vouches for.
+        unsafe { launch_utility(function, stream, args, items, blocks) }
+    }
+
+    unsafe fn update(&self, stream: Handle, args: &UpdateArgs, count: usize) -> Result<()> {
+        let blocks = Blocks::looping_over((count as u32).div_ceil(UTILITY_THREADS));
+        // SAFETY: the kernel takes this struct, whose memory the caller vouches for.
+        unsafe { launch_utility(&self.update_entries, stream, args, count as u32, blocks) }
+    }
+
+    unsafe fn capture(
+        &self,
+        stream: Handle,
+        work: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Handle> {
+        let (mut recorded, mut graph) = (Handle::default(), Handle::default());
+        // SAFETY: the caller vouches for the stream, and the recording is new.
         unsafe {
-            self.run(&self.append_tokens, stream, args, ("new tokens", &tokens))?;
-            self.run(
-                &self.advance_lengths,
-                stream,
-                args,
-                ("sequences", &[all.batch]),
-            )
+            self.request(Request::BeginCapture(stream))?;
+            let worked = work();
+            let ended = self.request(Request::EndCapture(stream, &mut recorded));
+            let made = (worked.and(ended))
+                .and_then(|()| self.request(Request::Instantiate(recorded, &mut graph)));
+            if recorded != Handle::default() {
+                self.context.deferring(Request::DestroyRecording(recorded));
+            }
+            made.map(|()| graph)
+        }
+    }
+
+    unsafe fn replay(&self, stream: Handle, graph: Handle) -> Result<()> {
+        // SAFETY: the caller vouches for both handles, and for the memory that the graph names.
+        unsafe { self.request(Request::Replay(stream, graph)) }
+    }
+
+    unsafe fn destroy_graph(&self, graph: Handle) {
+        // SAFETY: the caller owns the graph, and after the wait it is not running.
+        unsafe {
+            self.context.deferring(Request::SynchronizeDevice);
+            self.context.deferring(Request::DestroyGraph(graph));
         }
     }
 

@@ -31,6 +31,15 @@ pub enum Request<'a> {
     /// From one event to another.
     Milliseconds(Handle, Handle, &'a mut f32),
 
+    /// Until its end, the runtime refuses this thread's allocations and waits.
+    BeginCapture(Handle),
+    EndCapture(Handle, &'a mut Handle),
+    /// Makes a graph that can be launched of a recording.
+    Instantiate(Handle, &'a mut Handle),
+    DestroyRecording(Handle),
+    Replay(Handle, Handle),
+    DestroyGraph(Handle),
+
     LoadModule(*const c_void, &'a mut Handle),
     UnloadModule(Handle),
     /// A module, a symbol, and the most shared memory that a launch will ask for.

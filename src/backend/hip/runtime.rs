@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::ptr;
 use std::sync::LazyLock;
 
-use hip_runtime_sys::{hipError_t, hipStreamNonBlocking};
+use hip_runtime_sys::{hipError_t, hipStreamCaptureMode, hipStreamNonBlocking};
 use libloading::Library;
 
 use super::api::Api;
@@ -153,6 +153,7 @@ impl Driver for Radeon {
     #[rustfmt::skip]
     unsafe fn request(&self, request: Request<'_>) -> Result<()> {
         use Request::*;
+        const THREAD_LOCAL: hipStreamCaptureMode = hipStreamCaptureMode::hipStreamCaptureModeThreadLocal;
         let at = |address: u64| ptr::with_exposed_provenance_mut(address as usize);
         // SAFETY: the caller vouches for the handles and the device's memory. Every other pointer
         // comes from a reference to what the call reads or writes.
@@ -176,6 +177,13 @@ impl Driver for Radeon {
                 WaitForEvent(stream, event) => hip!(self, hipStreamWaitEvent(stream.pointer(), event.pointer(), 0)),
                 SynchronizeEvent(event) => hip!(self, hipEventSynchronize(event.pointer())),
                 Milliseconds(start, end, time) => hip!(self, hipEventElapsedTime(time, start.pointer(), end.pointer())),
+                BeginCapture(stream) => hip!(self, hipStreamBeginCapture(stream.pointer(), THREAD_LOCAL)),
+                EndCapture(stream, recorded) => hip!(self, hipStreamEndCapture(stream.pointer(), output(recorded))),
+                Instantiate(recorded, graph) =>
+                    hip!(self, hipGraphInstantiate(output(graph), recorded.pointer(), ptr::null_mut(), ptr::null_mut(), 0)),
+                DestroyRecording(recorded) => hip!(self, hipGraphDestroy(recorded.pointer())),
+                Replay(stream, graph) => hip!(self, hipGraphLaunch(graph.pointer(), stream.pointer())),
+                DestroyGraph(graph) => hip!(self, hipGraphExecDestroy(graph.pointer())),
                 LoadModule(image, module) => hip!(self, hipModuleLoadData(output(module), image)),
                 UnloadModule(module) => hip!(self, hipModuleUnload(module.pointer())),
                 FindFunction(module, symbol, _, function) =>

@@ -1,36 +1,32 @@
-//! Which pages of the pool belong to which sequence.
+//! Which pages of the pool belong to which sequences.
 
+use std::iter::repeat_n;
 use std::ops::Range;
 
-use super::storage::Indices;
+use super::tables::{NO_PAGE, Table, Tables};
 use crate::system::try_collect;
-use crate::{Error, Result, Stream};
+use crate::{Error, Result};
 
-/// A sequence owns exactly the pages that its length needs. Later slots of its row mean nothing.
+/// A sequence holds exactly the pages that its tokens lie in, but for those that it has forgotten.
+/// Every other entry of its row is [`NO_PAGE`].
 #[derive(Debug)]
-pub(super) struct Pages {
-    pub table: Indices,
-    pub count: usize,
+pub(super) struct Pool {
     pub size: usize,
-    pub slots: usize,
     /// A stack.
     free: Vec<i32>,
+    /// How many sequences hold each page.
+    holders: Vec<u32>,
+    /// How many of those would copy it. It is zero between calls.
+    leavers: Vec<u32>,
 }
 
-impl Pages {
-    pub fn new(
-        stream: &Stream,
-        [count, size]: [usize; 2],
-        batch: usize,
-        capacity: usize,
-    ) -> Result<Self> {
-        let slots = capacity.div_ceil(size);
-        Ok(Pages {
-            table: Indices::zeros(stream, &[batch, slots])?,
-            count,
+impl Pool {
+    pub fn new([count, size]: [usize; 2]) -> Result<Self> {
+        Ok(Pool {
             size,
-            slots,
             free: try_collect(count, (0..count as i32).rev())?,
+            holders: try_collect(count, repeat_n(0, count))?,
+            leavers: try_collect(count, repeat_n(0, count))?,
         })
     }
 
@@ -38,47 +34,80 @@ impl Pages {
         self.free.len()
     }
 
-    /// The entries of the table that a sequence needs at one length but not at a shorter one.
-    fn entries(&self, sequence: usize, lengths: Range<usize>) -> Range<usize> {
-        let entry = |length: usize| sequence * self.slots + length.div_ceil(self.size);
-        entry(lengths.start)..entry(lengths.end)
+    /// The slots that some tokens lie in.
+    pub fn slots_of(&self, tokens: Range<usize>) -> Range<usize> {
+        match tokens.is_empty() {
+            true => 0..0,
+            false => tokens.start / self.size..tokens.end.div_ceil(self.size),
+        }
     }
 
-    /// Enters free pages in the table for each sequence's growth, and returns how many. They stay
-    /// free until [`take`](Self::take), so a failure before that loses nothing.
-    pub fn offer(
+    /// Fails unless there are pages to [`own`](Self::own) all that these sequences' tokens lie in. Of
+    /// several that write to one page, the last need not copy it.
+    pub fn expect_room(
         &mut self,
-        stream: &Stream,
-        growth: impl Iterator<Item = Range<usize>>,
-    ) -> Result<usize> {
-        let (mut needed, mut changed) = (0, None::<Range<usize>>);
-        for (sequence, lengths) in growth.enumerate() {
-            for entry in self.entries(sequence, lengths) {
-                needed += 1;
-                if let Some(top) = self.free.len().checked_sub(needed) {
-                    self.table.host[entry] = self.free[top];
+        tables: &Tables,
+        writes: impl Iterator<Item = (usize, Range<usize>)> + Clone,
+    ) -> Result<()> {
+        let mut needed = 0;
+        for (sequence, tokens) in writes.clone() {
+            for slot in self.slots_of(tokens) {
+                match page_at(tables, sequence, slot) {
+                    Some(page) if self.holders[page] - self.leavers[page] == 1 => continue,
+                    Some(page) => self.leavers[page] += 1,
+                    None => {}
                 }
-                changed.get_or_insert(entry..entry).end = entry + 1;
+                needed += 1;
             }
         }
-        if needed > self.free.len() {
-            return Err(Error::CacheFull {
+        for (sequence, tokens) in writes {
+            for page in (self.slots_of(tokens)).filter_map(|slot| page_at(tables, sequence, slot)) {
+                self.leavers[page] = 0;
+            }
+        }
+        match self.free.len() {
+            available if available < needed => Err(Error::CacheFull {
                 resource: "more pages".into(),
                 needed,
-                available: self.free.len(),
-            });
+                available,
+            }),
+            _ => Ok(()),
         }
-        changed.map_or(Ok(()), |entries| self.table.upload(stream, entries))?;
-        Ok(needed)
     }
 
-    pub fn take(&mut self, offered: usize) {
-        self.free.truncate(self.free.len() - offered);
+    /// Gives a slot a page that no other sequence holds. A shared one is first copied from and to.
+    pub fn own(
+        &mut self,
+        tables: &mut Tables,
+        [sequence, slot]: [usize; 2],
+        copy: impl FnOnce(usize, usize) -> Result<()>,
+    ) -> Result<()> {
+        let old = page_at(tables, sequence, slot);
+        if old.is_some_and(|page| self.holders[page] == 1) {
+            return Ok(());
+        }
+        let new = *self.free.last().expect("there was room") as usize;
+        old.map_or(Ok(()), |old| copy(old, new))?;
+        self.free.pop();
+        self.put(tables, [sequence, slot], Some(new));
+        Ok(())
     }
 
-    /// Frees the pages that a sequence no longer needs at the shorter of two lengths.
-    pub fn give_back(&mut self, sequence: usize, lengths: Range<usize>) {
-        let entries = self.entries(sequence, lengths);
-        self.free.extend(self.table.host[entries].iter().rev());
+    /// Replaces a slot's page. The old one is free once no sequence holds it.
+    pub fn put(&mut self, tables: &mut Tables, [sequence, slot]: [usize; 2], new: Option<usize>) {
+        if let Some(new) = new {
+            self.holders[new] += 1;
+        }
+        if let Some(old) = page_at(tables, sequence, slot) {
+            self.holders[old] -= 1;
+            self.free
+                .extend((self.holders[old] == 0).then_some(old as i32));
+        }
+        let entry = new.map_or(NO_PAGE, |page| page as i32);
+        tables.set(Table::Pages, sequence * tables.slots + slot, entry);
     }
+}
+
+pub(super) fn page_at(tables: &Tables, sequence: usize, slot: usize) -> Option<usize> {
+    usize::try_from(tables.get(Table::Pages, sequence * tables.slots + slot)).ok()
 }

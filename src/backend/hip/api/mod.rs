@@ -5,7 +5,10 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use hip_runtime_sys::{hipEvent_t, hipFunction_t, hipModule_t, hipStream_t};
+use hip_runtime_sys::{
+    hipEvent_t, hipFunction_t, hipGraph_t, hipGraphExec_t, hipGraphNode_t, hipModule_t,
+    hipStream_t, hipStreamCaptureMode,
+};
 use libloading::Library;
 
 /// The fields that we read of `hipDeviceProp_tR0600`, the layout of ROCm 6 and 7.
@@ -80,6 +83,13 @@ functions! {
     hipEventRecord(hipEvent_t, hipStream_t) -> c_int;
     hipEventSynchronize(hipEvent_t) -> c_int;
     hipEventElapsedTime(*mut f32, hipEvent_t, hipEvent_t) -> c_int;
+
+    hipStreamBeginCapture(hipStream_t, hipStreamCaptureMode) -> c_int;
+    hipStreamEndCapture(hipStream_t, *mut hipGraph_t) -> c_int;
+    hipGraphInstantiate(*mut hipGraphExec_t, hipGraph_t, *mut hipGraphNode_t, *mut c_char, usize) -> c_int;
+    hipGraphDestroy(hipGraph_t) -> c_int;
+    hipGraphLaunch(hipGraphExec_t, hipStream_t) -> c_int;
+    hipGraphExecDestroy(hipGraphExec_t) -> c_int;
 
     hipModuleLoadData(*mut hipModule_t, *const c_void) -> c_int;
     hipModuleUnload(hipModule_t) -> c_int;
