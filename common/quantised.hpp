@@ -60,7 +60,7 @@ struct QueryScale {
 
   WAVEATTN_FN static QueryScale of(float largest, DType half_type) {
     const int exponent = static_cast<int>(bits_of(largest) >> 23) - 127;
-    const int shift = clamped(exponent - by_half_type(half_type, 14, 0), -100, 126);
+    const int shift = clamped(exponent - by_half_type(half_type, 14, 0), -126, 126);
     return {float_of((127 - shift) << 23), float_of((127 + shift) << 23)};
   }
 };

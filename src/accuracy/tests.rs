@@ -2,7 +2,7 @@ use half::f16;
 use ndarray::{Array4, ArrayD};
 
 use super::*;
-use crate::{Inputs, Options, reference};
+use crate::{DType, Inputs, Options, Tensor, reference};
 
 const EPS: f32 = 1.0 / 1024.0;
 
@@ -52,6 +52,45 @@ fn one_element_may_be_two_eps_off() {
     assert!(spoiled(&reference, Rule::Strict, off(1.9)).passed());
     let report = spoiled(&reference, Rule::Strict, off(2.1));
     assert!(report.to_string().starts_with("out[0, 0, 1, 6] is"));
+}
+
+#[test]
+fn a_quantised_call_has_twice_the_eps_of_its_half_type() {
+    // The code of 1.5.
+    let (q, codes) = (
+        Array4::<f32>::ones([1; 4]),
+        Array4::from_elem([1; 4], 0x3c_u8),
+    );
+    let kv = || Tensor::from(&codes).with_dtype(DType::F8E4M3).unwrap();
+    let reference = reference::attention(&Inputs::new(&q, kv(), kv()), &Options::new()).unwrap();
+    assert_eq!(reference.out().unwrap()[[0; 4]], 1.5);
+    assert!(spoiled(&reference, Rule::Strict, |_, x| x * (1.0 + 3.9 * EPS)).passed());
+    assert!(!spoiled(&reference, Rule::Strict, |_, x| x * (1.0 + 4.1 * EPS)).passed());
+}
+
+#[test]
+fn a_mixed_call_passes_on_exact_or_rounded_values_and_not_between() {
+    // Rounding the query to 1 takes a quarter from the first score, and makes the two equal.
+    let q = Array4::from_shape_vec([1, 1, 1, 2], vec![1.0 + EPS / 4.0, 1.0]).unwrap();
+    let pairs = |values: [f32; 4]| {
+        Array4::from_shape_fn([1, 2, 1, 2], |(_, j, _, d)| {
+            f16::from_f32(values[2 * j + d])
+        })
+    };
+    let (k, v) = (
+        pairs([1024.0, 0.0, 0.0, 1024.0]),
+        pairs([1.0, 1.0, 0.0, 0.0]),
+    );
+    let reference =
+        reference::attention(&Inputs::new(&q, &k, &v), &Options::new().scale(1.0)).unwrap();
+    let passes = |out: f32| {
+        let out = Array4::from_elem([1, 1, 1, 2], out);
+        check(&reference, &out, None, Rule::Standard)
+            .unwrap()
+            .passed()
+    };
+    let exact = 1.0 / (1.0 + (-0.25_f32).exp());
+    assert_eq!([exact, 0.53, 0.5].map(passes), [true, false, true]);
 }
 
 #[test]

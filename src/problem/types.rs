@@ -37,12 +37,18 @@ pub(super) fn check_types(inputs: &Inputs<Layout>) -> Result<()> {
 /// For `k`, and then for `v`.
 fn check_stored_type(name: &'static str, own: DType, inputs: &Inputs<Layout>) -> Result<()> {
     let (q, k) = (inputs.q.dtype(), inputs.k.dtype());
+    let (other_name, other) = if name == "k" {
+        ("v", &inputs.v)
+    } else {
+        ("k", &inputs.k)
+    };
     let rule = match own {
         DType::U8 => "its type must say which blocks those bytes are: q8_0 or q4_0".into(),
         _ if own.is_quantised() => return Ok(()),
         _ if own != q && !(q == DType::F32 && matches!(own, DType::F16 | DType::Bf16)) => {
             format!("q is {q}")
         }
+        _ if own != q && other.dtype() == DType::F32 => format!("q is {q}, and so is {other_name}"),
         _ if own != k && own != q && k != q && !k.is_quantised() => format!("k is {k}"),
         _ => return Ok(()),
     };

@@ -241,13 +241,19 @@ fn a_shape_that_does_not_fit_is_named() {
 
 #[test]
 fn a_type_that_does_not_fit_is_named() {
-    use DType::{Bf16, Bool, F16, F32, I32};
+    use DType::{Bf16, Bool, F8E4M3, F16, F32, I32, U8};
     let typed = |q, k, v| Inputs::from_layouts(of(q, &Q), of(k, &KV), of(v, &KV));
     let cases = [
         (typed(I32, I32, I32), "q", I32),
         (typed(Bool, Bool, Bool), "q", Bool),
         (typed(F16, Bf16, F16), "k", Bf16),
         (typed(F16, F16, F32), "v", F32),
+        (typed(F8E4M3, F8E4M3, F8E4M3), "q", F8E4M3),
+        (typed(F16, U8, F16), "k", U8),
+        (typed(F16, F8E4M3, Bf16), "v", Bf16),
+        (typed(F32, F16, Bf16), "v", Bf16),
+        (typed(F32, F16, F32), "k", F16),
+        (typed(F16, F8E4M3, F16).k_scale(half(&[3])), "k_scale", F16),
         (dense().kv_lens(of(F32, &[2])), "kv_lens", F32),
         (packed_q().cu_seqlens_q(half(&[3])), "cu_seqlens_q", F16),
         (
@@ -272,6 +278,33 @@ fn a_type_that_does_not_fit_is_named() {
             Error::Type { tensor, dtype, .. } if (tensor, dtype) == (name, given) => {}
             other => panic!("expected {name} {given}, got {other:?}"),
         }
+    }
+}
+
+#[test]
+fn blocks_and_scales_that_do_not_fit_are_named() {
+    let stored = |dtype, width| {
+        let kv = of(dtype, &[2, 7, 3, width]);
+        Inputs::from_layouts(half(&[2, 5, 6, 64]), kv.clone(), kv)
+    };
+    plan(&stored(DType::Q8_0, 68)).unwrap();
+    for (inputs, words) in [
+        (stored(DType::Q8_0, 64), "k has shape [2, 7, 3, 64]"),
+        (stored(DType::Q4_0, 72), "k has shape [2, 7, 3, 72]"),
+        (
+            stored(DType::Q8_0, 68).v_scale(of(DType::F32, &[3])),
+            "v_scale is given",
+        ),
+        (
+            stored(DType::F8E4M3, 64).k_scale(of(DType::F32, &[6])),
+            "k_scale has shape [6]",
+        ),
+    ] {
+        let error = plan(&inputs).unwrap_err();
+        assert!(
+            error.is_bad_input() && error.to_string().starts_with(words),
+            "{error}"
+        );
     }
 }
 

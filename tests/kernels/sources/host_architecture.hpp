@@ -20,6 +20,8 @@ WAVEATTN_FN void allow_next_kernel() {}
 WAVEATTN_FN void lds_barrier() {}
 WAVEATTN_FN u32 lanes_where(bool condition) { return condition; }
 WAVEATTN_FN int count_bits(u32 bits) { return __builtin_popcount(bits); }
+WAVEATTN_FN u32 from_lane_xor(u32 value, int) { return value; }
+WAVEATTN_FN float rounded_product(float a, float b) { return a * b; }
 WAVEATTN_FN u32 workgroup_id() { return 0; }
 WAVEATTN_FN u32 thread_id() { return 0; }
 WAVEATTN_FN float fast_exp2(float x) { return __builtin_exp2f(x); }
@@ -42,6 +44,9 @@ WAVEATTN_FN void store_global(u64 address, T value) {
   *reinterpret_cast<T*>(address) = value;
 }
 
+WAVEATTN_FN void add_to_global(u64 address, int value) {
+  *reinterpret_cast<int*>(address) += value;
+}
 WAVEATTN_FN int load_uniform(u64 address) { return load_global<int>(address); }
 WAVEATTN_FN int load_prepared(u64 address) { return load_uniform(address); }
 

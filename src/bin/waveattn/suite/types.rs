@@ -299,7 +299,13 @@ const SCALES: [(&str, Edit); 8] = [
         scaled(r, [[1.1e30, 2e30, 3e29, -1e30], [v; 4]], 1e-30, rng)
     }),
     ("scales-make-huge-scores", |r, rng| {
-        scaled(r, [[1e30, -1e30, 1e12, 1.0], [1.0; 4]], 1.0, rng)
+        // Beside a Q that a GPU may round, the rule needs keys that can be rounded too.
+        let [huge, large] = if r.dtype == F32 {
+            [1e4, 3e2]
+        } else {
+            [1e30, 1e12]
+        };
+        scaled(r, [[huge, -huge, large, 1.0], [1.0; 4]], 1.0, rng)
     }),
     // As a calibrated cache has them: its codes reach 448.
     ("scales-of-large-codes", |r, rng| {
