@@ -14,7 +14,8 @@ const OLDEST_RELEASE: (u32, u32) = (12, 8);
 pub fn build() -> Result<()> {
     let (nvcc, release) = find_nvcc()?;
     println!("cargo::rustc-env=WAVEATTN_NVCC_MAJOR={}", release.0);
-    let (filter, is_strict) = (kernel_filter(), denies_warnings());
+    let filters = ["WAVEATTN_KERNELS", "WAVEATTN_CUDA_KERNELS"].map(kernel_filter);
+    let (filter, is_strict) = (|name| filters.iter().all(|f| f(name)), denies_warnings());
     let job = |name: &str, source, architecture| job(name, source, architecture, is_strict);
     let include = |file| format!("#include \"cuda/{file}\"\n");
     let mut jobs: Vec<Job> = (TABLE.iter().filter(|kernel| filter(&kernel.name)))
@@ -37,6 +38,8 @@ fn source(kernel: &Kernel<Variant>) -> String {
         ("HEAD_DIM", &variant.head_dim),
         ("HEAD_DIM_V", &variant.head_dim_v),
         ("CONSUMERS", &variant.consumers),
+        ("MIXED", &u32::from(variant.is_mixed())),
+        ("EXPANDERS", &variant.expanders),
         ("LATENT", &u32::from(variant.latent)),
         ("CLUSTER_SIZE", &variant.cluster_size),
         ("TILE_KEYS", &variant.tile_keys),

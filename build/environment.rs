@@ -16,9 +16,9 @@ pub fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-/// Whether to build the kernel of a name. In `WAVEATTN_KERNELS`, `$` stands for the name's end.
-pub fn kernel_filter() -> impl Fn(&str) -> bool {
-    let parts = setting("WAVEATTN_KERNELS").unwrap_or_default();
+/// Whether to build the kernel of a name, by a list of parts of names. `$` stands for a name's end.
+pub fn kernel_filter(list: &str) -> impl Fn(&str) -> bool + use<> {
+    let parts = setting(list).unwrap_or_default();
     move |name| {
         parts
             .split(',')

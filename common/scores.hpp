@@ -9,11 +9,15 @@ WAVEATTN_FN bool adds_mask(const AttentionArgs& args) {
   return args.mask.address && args.mask_dtype != DType::kBool;
 }
 
-// Whether scores must be formed one by one. Otherwise softmax takes the raw dot products and folds
-// the scale into its exponent, which needs a positive scale of ordinary size.
+// Softmax can fold a scale into its exponent if that is positive and of ordinary size.
+WAVEATTN_FN bool is_foldable(float scale) {
+  return scale >= kLeastFoldedScale && scale <= 1 / kLeastFoldedScale;
+}
+
+// Whether scores must be formed one by one. Otherwise softmax takes the raw dot products.
 WAVEATTN_FN bool modifies_scores(const AttentionArgs& args) {
-  const bool foldable = args.scale >= kLeastFoldedScale && args.scale <= 1 / kLeastFoldedScale;
-  return !foldable || args.softcap != 0 || args.alibi_slopes.address || adds_mask(args);
+  return !is_foldable(args.scale) || args.softcap != 0 || args.alibi_slopes.address ||
+         adds_mask(args);
 }
 
 // The call has slopes. Padding has none of its own.

@@ -1,10 +1,14 @@
 // Attention on Hopper, for prefill and decode alike: persistent blocks, each with one producer warp
 // group that loads tiles into rings, and consumer warp groups that multiply them.
 
+#include "cuda/attention/expander.hpp"
 #include "cuda/attention/producer.hpp"
 #if WAVEATTN_LATENT
 #include "cuda/attention/latent_consumer.hpp"
 #define WAVEATTN_CONSUMER LatentConsumer
+#elif WAVEATTN_DIRECT
+#include "cuda/attention/direct_consumer.hpp"
+#define WAVEATTN_CONSUMER DirectConsumer
 #else
 #include "cuda/attention/consumer.hpp"
 #define WAVEATTN_CONSUMER Consumer
@@ -20,11 +24,18 @@
 namespace waveattn {
 
 // A multiprocessor has 512 registers for each thread of a warp group, and a block starts with equal
-// shares in multiples of 8. The producer then gives the consumers what it does not need.
-constexpr int kBlockRegisters = 512 / (1 + kConsumers) / 8 * 8 * (1 + kConsumers);
-constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
-constexpr int kConsumerRegisters = (kBlockRegisters - kProducerRegisters) / kConsumers / 8 * 8;
-constexpr bool kMovesRegisters = kConsumers > 1;
+// shares in multiples of 8. The other groups then give the consumers what they do not need.
+constexpr int kBlockRegisters = 512 / kBlockGroups / 8 * 8 * kBlockGroups;
+constexpr int kProducerRegisters = kConsumers == 1   ? 88
+                                   : kConsumers == 3 ? 32
+                                   : kDirect         ? 72
+                                   : kMixed          ? 48
+                                                     : 40;
+constexpr int kExpanderRegisters = kConsumers == 1 ? 88 : 40;
+constexpr int kSpareRegisters =
+    kBlockRegisters - kProducerRegisters - kExpanders * kExpanderRegisters;
+constexpr int kConsumerRegisters = lesser(kSpareRegisters / kConsumers / 8 * 8, 256);
+constexpr bool kMovesRegisters = kBlockGroups > 2;
 
 template <class Signals>
 WAVEATTN_FN void init_ring(Signals& signals, const Call& call) {
@@ -33,6 +44,14 @@ WAVEATTN_FN void init_ring(Signals& signals, const Call& call) {
   } else {
     signals.ring().init_barriers_cpasync(lane_index(), kWarpThreads);
   }
+}
+
+// An expander's warps fill the tiles of a quantised tensor, and the producer its ring of codes.
+template <bool kValues, class Signals>
+WAVEATTN_FN void init_side(Signals& signals, const Call& call, Shared& shared) {
+  if (!Side<kValues>{call}.has_codes()) return init_ring(signals, call);
+  signals.ring().init_barriers_cpasync(lane_index(), kGroupWarps);
+  init_ring(shared.mixed().signals[kValues], call);
 }
 
 // Writes the ones beside the values, and zeroes the padding of queries and keys. Stale columns
@@ -71,8 +90,11 @@ WAVEATTN_FN void set_up(const Call& call, Shared& shared) {
     }
     for (auto& signals : shared.query_signals) init_ring(signals, call);
   } else if (warp == 2) {
-    init_ring(shared.key_signals, call);
-    init_ring(shared.value_signals, call);
+    init_side<false>(shared.key_signals, call, shared);
+    init_side<true>(shared.value_signals, call, shared);
+#if WAVEATTN_LATENT
+    if (lane_index() == 0) shared.handoff_ring().init_barriers(kGroupThreads, kGroupThreads);
+#endif
     if (kMaskBytes > 0) {
       for (auto& signals : shared.mask_signals) signals.ring().init_barriers(lane_index());
     }
@@ -81,12 +103,12 @@ WAVEATTN_FN void set_up(const Call& call, Shared& shared) {
       with_loader(call, [&](auto loader) { prefetch_first_tiles(call, loader); });
     }
     if (lane_index() == 0 && call.uses_tma()) {
-      prefetch_tensor_map(call.maps.q.whole);
-      prefetch_tensor_map(call.maps.k.whole);
-      prefetch_tensor_map(call.maps.v.whole);
+      if (!kMixed || call.args.dtype != DType::kF32) prefetch_tensor_map(call.maps.q.whole);
+      if (!kMixed || !call.tiling.key_codes.is_one_run) prefetch_tensor_map(call.maps.k.whole);
+      if (!kMixed || !call.tiling.value_codes.is_one_run) prefetch_tensor_map(call.maps.v.whole);
       if (kGeneral && call.tiling.stages_mask) prefetch_tensor_map(call.maps.mask);
     }
-  } else {
+  } else if (!kDirect && (!kMixed || group_index() <= kConsumers)) {
     fill_padding(call, shared, group_index() - 1);
   }
   mbarrier_init_fence();
@@ -111,6 +133,10 @@ extern "C" __global__ void WAVEATTN_CLUSTER __launch_bounds__(kBlockThreads, 1)
   if (const int group = group_index(); group == 0) {
     if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
     produce(call, shared);
+  } else if (kExpanders > 0 && group > kConsumers) {
+    shrink_registers<kExpanderRegisters>();
+    group == kConsumers + 1 ? Expander<false>(call, shared).run()
+                            : Expander<true>(call, shared).run();
   } else {
     if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
     WAVEATTN_CONSUMER(call, shared, group - 1).run();

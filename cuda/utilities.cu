@@ -53,8 +53,7 @@ struct WeightedSum {
     const float normaliser = total.sum == 0 ? 0 : fast_reciprocal(total.sum);
 #pragma unroll
     for (int i = 0; i < int{kMergedColumns}; ++i) {
-      const u16 value = narrow_to_half(values[i] * normaliser, args.dtype);
-      if (i < width) store_global(out + i * args.out.element, value);
+      if (i < width) store_float(out + i * args.out.element, values[i] * normaliser, args.dtype);
     }
     if (lse) store_global(lse, total.log());
   }

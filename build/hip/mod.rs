@@ -17,7 +17,7 @@ const PROBES_SOURCE: &str = "#include \"hip/probes.hip\"\n";
 
 pub fn build() -> Result<()> {
     let (hip, targets) = HipCompiler::find(&targets::chosen()?)?;
-    let (filter, mut jobs) = (kernel_filter(), Vec::new());
+    let (filter, mut jobs) = (kernel_filter("WAVEATTN_KERNELS"), Vec::new());
     for target in targets {
         jobs.push(hip.job(target, UTILITIES, UTILITIES_SOURCE.into(), false));
         for cu_mode in [false, true] {
@@ -60,12 +60,14 @@ pub fn build() -> Result<()> {
 /// The translation unit of one kernel. It asserts that the C++ agrees on the launch geometry.
 fn source(kernel: &Kernel<Variant>) -> String {
     let (v, dtype) = (&kernel.variant, format!("DType::k{:?}", kernel.dtype));
-    let (waves, wave_rows, general) = (v.waves, v.wave_rows, v.general);
+    let (waves, wave_rows, general, mixed) = (v.waves, v.wave_rows, v.general, v.mixed);
     let tile = format!(
         "TileShape{{{}, {}, {}}}",
         v.tile_keys, v.head_dim, v.head_dim_v
     );
-    let wave = |slices| format!("WaveConfig{{{dtype}, {tile}, {wave_rows}, {slices}, {general}}}");
+    let wave = |slices| {
+        format!("WaveConfig{{{dtype}, {tile}, {wave_rows}, {slices}, {general}, {mixed}}}")
+    };
     let buffered = |schedule| format!("BufferedPrefill<{}, {waves}, {schedule}>", wave(1));
     let (header, class) = match v.kind {
         Kind::Minimal => ("prefill_buffered", buffered("kMinimal")),
@@ -79,7 +81,10 @@ fn source(kernel: &Kernel<Variant>) -> String {
             "prefill_sliced",
             format!("SlicedPrefill<{}, {waves}>", wave(slices)),
         ),
-        Kind::Decode => ("decode", format!("Decode<{dtype}, {tile}, {waves}>")),
+        Kind::Decode => (
+            "decode",
+            format!("Decode<{dtype}, {tile}, {waves}, {mixed}>"),
+        ),
     };
     let (symbol, threads, rows) = (kernel.symbol(), kernel.threads, kernel.rows);
     format!(

@@ -66,11 +66,12 @@ WAVEATTN_FN void tma_prefetch(const TensorMap& map, BoxOrigin at,
 }
 
 // In the copies below, addresses and sizes are multiples of 16 bytes.
-WAVEATTN_FN void bulk_load(void* to, u64 from, int bytes, Mbarrier* landed) {
+WAVEATTN_FN void bulk_load(void* to, u64 from, int bytes, Mbarrier* landed,
+                           CachePolicy policy = CachePolicy()) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(landed))
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(landed)), "l"(policy.bits)
       : "memory");
 }
 
@@ -84,6 +85,15 @@ WAVEATTN_FN void bulk_store(u64 to, const void* from, int bytes) {
 // Reads the first `bytes` only, and writes zeros for the rest.
 WAVEATTN_FN void cp_async_16(void* to, u64 from, int bytes = 16) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(bytes)
+               : "memory");
+}
+
+// The same for 16 bytes or 4, to which the addresses are aligned.
+template <int kBytes>
+WAVEATTN_FN void cp_async(void* to, u64 from, int bytes) {
+  if constexpr (kBytes == 16) return cp_async_16(to, from, bytes);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
                "r"(bytes)
                : "memory");
 }

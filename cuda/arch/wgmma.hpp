@@ -61,9 +61,9 @@ struct alignas(1024) SharedTile {
     return describe(step / kPanelSteps * sizeof(panels[0]) + step % kPanelSteps * kStepDepth * 2);
   }
 
-  // The descriptor of the `step`th 16 rows.
-  WAVEATTN_FN u64 rows(int step) const {
-    return describe(step * kStepDepth * sizeof(panels[0][0]));
+  // The descriptor of the `step`th 16 rows, from a panel on.
+  WAVEATTN_FN u64 rows(int step, int panel) const {
+    return describe(panel * sizeof(panels[0]) + step * kStepDepth * sizeof(panels[0][0]));
   }
 
  private:
@@ -178,15 +178,27 @@ WAVEATTN_FN void start_product_transposed(Accumulator<kColumns>& sums, const Lef
   wgmma_commit();
 }
 
-// Starts `sums += a * b`.
-template <DType kDtype, int kColumns, int kDepth>
+// Starts `sums += a * b`. Its instructions take `kWidest` columns each, and the last any that are
+// left.
+template <DType kDtype, int kWidest = 256, int kColumns, int kDepth>
 WAVEATTN_FN void start_product_sum(Accumulator<kColumns>& sums, const RegisterTile<kDepth>& a,
                                    const SharedTile<kDepth, kColumns>& b) {
+  constexpr int kLast = greater(kColumns / kWidest - 1, 0) * kWidest;
   sums.pin();
   wgmma_fence();
 #pragma unroll
   for (int step = 0; step < kDepth / kStepDepth; ++step) {
-    Wgmma<kColumns>::template run<kDtype, 1>(sums.values, a.columns(step), b.rows(step), true);
+    const auto start = [&]<int kWidth>(int first) {
+      auto& own = reinterpret_cast<float (&)[kWidth / 2]>(sums.values[first / 2]);
+      Wgmma<kWidth>::template run<kDtype, 1>(own, a.columns(step),
+                                             b.rows(step, first / kPanelColumns), true);
+    };
+    if constexpr (kLast > 0) {
+#pragma unroll
+      for (int first = 0; first < kLast; first += kWidest)
+        start.template operator()<kWidest>(first);
+    }
+    start.template operator()<kColumns - kLast>(kLast);
   }
   wgmma_commit();
 }

@@ -117,7 +117,7 @@ class Consumer {
     }
 
     turns_.wait();
-    start_product_sum<kDtype>(output_, p_, values_.current());
+    start_values();
     turns_.pass();
     finish_product<0>(output_);
     end_job(finished);
@@ -138,6 +138,7 @@ class Consumer {
     if (!kGeneral && step_ * kTileKeys < unmasked_.begin) return;
 #pragma unroll 1
     while (step_ < end && (!kGeneral || rules_.note().form() == kBareForm)) {
+      factors_.apply(scores_);
       softmax_.update(scores_, p_, output_);
       if (!values_.kWaitsEarly) values_.wait();
       step_ += call_.tiling.stride;
@@ -149,7 +150,7 @@ class Consumer {
   // Adds one tile's values to the output, and starts the next tile's scores.
   WAVEATTN_FN void take_turn(bool job_ends) {
     turns_.wait();
-    start_product_sum<kDtype>(output_, p_, values_.current());
+    start_values();
     if (job_ends || !keys_.kWaitsEarly) keys_.wait();
     start_scores();
     turns_.pass();
@@ -192,6 +193,12 @@ class Consumer {
     next_flush_ = lesser(step_ + call_.tiling.flush_span, end_step_);
   }
 
+  // No instruction may name more registers than a thread has at the launch.
+  WAVEATTN_FN void start_values() {
+    constexpr int kWidest = kBlockGroups > 4 ? 64 : kExpanders > 0 ? 128 : 256;
+    start_product_sum<kDtype, kWidest>(output_, p_, values_.current());
+  }
+
   WAVEATTN_FN void start_scores() {
     if constexpr (kQueriesInRegisters) {
       start_product_transposed<kDtype>(scores_, query_registers_, keys_.current());
@@ -205,7 +212,8 @@ class Consumer {
   }
 
   WAVEATTN_FN void finish_scores(bool first_of_job) {
-    if constexpr (kGeneral) rules_.look(work(), keys_.state, first_of_job);
+    if constexpr (kGeneral) rules_.look(work(), shared_.note_of(keys_.state), first_of_job);
+    if (first_of_job) factors_.take(call_, shared_, index_, softmax_);
     if (values_.kWaitsEarly) values_.wait();
     if (keys_.kWaitsEarly && step_ + 1 < end_step_) keys_.wait_for_next();
     finish_product<0>(scores_);
@@ -215,13 +223,10 @@ class Consumer {
   }
 
   WAVEATTN_FN void mask_and_softmax() {
+    factors_.apply(scores_);
     if constexpr (kGeneral) {
       const Note note = rules_.note();
-      if (note.form() != kBareForm) {
-        if (rules_.try_steady(softmax_, scores_, p_)) return;
-        rules_.apply(scores_, work());
-      }
-      softmax_.update(scores_, p_, output_);
+      if (rules_.weigh(softmax_, scores_, p_, output_, work())) return;
       if (note.form() == kNoForm) clear_unseen_values(keys_of(note.stop().tile));
     } else {
       const bool at_edge = !unmasked_.covers(keys_of(step_));
@@ -237,13 +242,7 @@ class Consumer {
     const bool masks_keys = kGeneral && call_.tiling.has_key_mask;
     const Range clean = {warp_uniform(work().clean.begin), warp_uniform(work().clean.end)};
     if (index_ != 0 || (clean.covers(keys) && !masks_keys)) return;
-    const auto is_unseen = [&](int row) {
-      const int key = keys.begin + row;
-      if (!clean.contains(key)) return true;
-      return masks_keys && key < work().sequence.keys.count &&
-             !key_masks_keep(call_.args, work().sequence, work().first_head,
-                             call_.tiling.packed_heads, key);
-    };
+    const auto is_unseen = [&](int row) { return is_unseen_key(call_, work(), keys.begin + row); };
     values_.wait();
     values_.current().clear_rows<kValueChunks>(is_unseen);
     // Slower warps may still be scoring these keys, but hide those scores whatever they are.
@@ -253,15 +252,14 @@ class Consumer {
   }
 
   WAVEATTN_FN void flush() {
-    flushed_.add_to(output_, softmax_, call_);
-    flushed_.replace_with(output_, softmax_, call_);
-    clear_output();
+    flushed_.flush(output_, softmax_, call_);
     schedule_flush();
   }
 
   WAVEATTN_FN void end_job(int slot) {
     flushed_.add_to(output_, softmax_, call_);
-    write_result(output_, softmax_, call_, shared_.work[slot], index_);
+    Denominator totals[2] = {softmax_.denominator(output_, 0), softmax_.denominator(output_, 1)};
+    write_result(output_, totals, call_, shared_.work[slot], index_, first_column_of(index_));
     jobs_.release(slot);
     softmax_.reset();
     flushed_ = {};
@@ -288,6 +286,7 @@ class Consumer {
   int next_flush_;
   int end_step_;
   Range unmasked_;
+  RowFactors factors_;
 
   RegisterTile<kHeadDim> query_registers_;
   Scores scores_;

@@ -28,8 +28,8 @@ class FlushedSums {
     }
   }
 
-  // `output` must include the earlier flushes.
-  WAVEATTN_FN void replace_with(Output& output, const Softmax& softmax, const Call& call) {
+  WAVEATTN_FN void flush(Output& output, const Softmax& softmax, const Call& call) {
+    add_to(output, softmax, call);
     const u64 own = own_address(call);
     store_global(own, float2{softmax.max(0), softmax.max(1)});
 #pragma unroll
@@ -38,6 +38,7 @@ class FlushedSums {
                                               output.at(1, i + 1)});
     }
     exist_ = true;
+    output.for_each([](float& value, int, int) { value = 0; });
   }
 
  private:

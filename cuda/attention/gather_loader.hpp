@@ -22,9 +22,9 @@ struct GatherLoader {
   WAVEATTN_FN void load_queries(QueryTile& to, Ring ring, typename Ring::State& state,
                                 const Work& work, int row_group) const {
     const AttentionArgs& args = call.args;
-    u64 addresses[kGroupRows / kWarpThreads];
+    u64 addresses[divide_up(kQueryRows, kWarpThreads)];
 #pragma unroll
-    for (int run = 0; run < kGroupRows / kWarpThreads; ++run) {
+    for (int run = 0; run * kWarpThreads < kQueryRows; ++run) {
       const Row row(call.tiling, work, row_group, run * kWarpThreads + lane_index());
       const int token = work.sequence.queries.first + row.query;
       addresses[run] = row.exists ? row_address(args.q, work.sequence.batch, token, row.head) : 0;
@@ -35,23 +35,54 @@ struct GatherLoader {
   template <bool kValues, class Tile, class Ring>
   WAVEATTN_FN void load_keys(Tile& to, Ring ring, typename Ring::State& state, const Work& work,
                              int tile) {
-    const AttentionArgs& args = call.args;
-    const Rows& rows = kValues ? args.v : args.k;
-    const Sequence sequence = work.sequence;
-    if (tile != tile_of_slots) read_slots(sequence, tile);
-    const u64 head = row_address(rows, 0, 0, work.kv_head);
+    const Side<kValues> side{call};
     u64 addresses[kKeyRuns];
+    find_keys(addresses, side.rows(), work, tile);
+    gather<side.kColumns>(to, ring, state, addresses, side.rows(), side.width(), side.is_wide());
+  }
+
+  // A piece may begin before its row, but cannot leave the allocation, which is aligned. Absent
+  // keys, and what follows a row, become zeros.
+  template <bool kValues>
+  WAVEATTN_FN void load_codes(CodeRing& to, const Work& work, int tile) {
+    const Side<kValues> side{call};
+    u64 addresses[kKeyRuns];
+    find_keys(addresses, side.rows(), work, tile);
+    const int lead = side.lead(work.kv_head), end = lead + side.row_bytes();
+    const int pitch = to.layout.pitch, piece_bytes = to.layout.piece_bytes;
+    to.ring.producer_wait_for_empty(to.state);
+    static_assert(kTileKeys % kWarpThreads == 0 || !kMixed);
+#pragma unroll 1
+    for (int run = 0; run < kTileKeys; run += kWarpThreads) {
+      const u64 own = addresses[0];
+      const auto copy_pieces = [&]<int kBytes> {
+        constexpr int kRowLanes = 4, kRows = kWarpThreads / kRowLanes;
+#pragma unroll 1
+        for (int row = lane_index() / kRowLanes; row < kWarpThreads; row += kRows) {
+          const u64 address = from_lane(own, row);
+#pragma unroll 1
+          for (int at = lane_index() % kRowLanes * kBytes; at < pitch; at += kRowLanes * kBytes) {
+            cp_async<kBytes>(to.row(run + row) + at, address - lead + at,
+                             address ? clamped(end - at, 0, kBytes) : 0);
+          }
+        }
+      };
+      if (piece_bytes == sizeof(Chunk)) {
+        copy_pieces.template operator()<sizeof(Chunk)>();
+      } else if (piece_bytes == sizeof(u32)) {
+        copy_pieces.template operator()<sizeof(u32)>();
+      } else {
+#pragma unroll 1
+        for (int at = 0; at < pitch; ++at) {
+          const int shift = !is_quantised(side.dtype());
+          const u64 address = own + byte_offset(at >> shift, side.rows().element) + (at & shift);
+          to.row(run + lane_index())[at] = own && at < end ? load_global<u8>(address) : 0;
+        }
+      }
 #pragma unroll
-    for (int run = 0; run < kKeyRuns; ++run) {
-      const KeyPlace place = KeyPlace::of(call, sequence, own_key(tile, run), slots[run]);
-      const u64 row = pinned(head + byte_offset(place.batch_or_page, rows.batch) +
-                             byte_offset(place.token, rows.token));
-      addresses[run] = place.exists() ? row : 0;
+      for (int later = 1; later < kKeyRuns; ++later) addresses[later - 1] = addresses[later];
     }
-    read_slots(sequence, tile + call.tiling.stride);
-    gather<kValues ? kValueColumns : kHeadDim>(to, ring, state, addresses, rows,
-                                               kValues ? args.head_dim_v : args.head_dim,
-                                               kValues ? args.grid.wide_v : args.grid.wide_k);
+    to.ring.producer_signal_full<Transfer::kCpAsync>(to.state);
   }
 
   // Starts the keys and values of one tile on their way to the L2 cache.
@@ -62,19 +93,35 @@ struct GatherLoader {
 #pragma unroll
     for (int run = 0; run < kKeyRuns; ++run) {
       const KeyPlace place = KeyPlace::of(call, sequence, own_key(tile, run), slots[run]);
-      const auto prefetch_row = [&](const Rows& rows, int width) {
-        const u64 row = row_address(rows, place.batch_or_page, place.token, kv_head);
+      const auto prefetch_row = [&](auto side) {
+        constexpr int kLineBytes = 128;
+        const u64 row = row_address(side.rows(), place.batch_or_page, place.token, kv_head);
 #pragma unroll 1
-        for (int column = 0; column < width; column += kPanelColumns) {
-          prefetch_global(row + column * sizeof(u16));
+        for (int at = 0; at < side.row_bytes(); at += kLineBytes) {
+          prefetch_global(row + at);
         }
       };
-      if (place.exists())
-        prefetch_row(args.k, args.head_dim), prefetch_row(args.v, args.head_dim_v);
+      if (place.exists()) prefetch_row(Side<false>{call}), prefetch_row(Side<true>{call});
     }
   }
 
  private:
+  // A key that does not exist has the address 0.
+  WAVEATTN_FN void find_keys(u64 (&addresses)[kKeyRuns], const Rows& rows, const Work& work,
+                             int tile) {
+    const Sequence sequence = work.sequence;
+    if (tile != tile_of_slots) read_slots(sequence, tile);
+    const u64 head = row_address(rows, 0, 0, work.kv_head);
+#pragma unroll
+    for (int run = 0; run < kKeyRuns; ++run) {
+      const KeyPlace place = KeyPlace::of(call, sequence, own_key(tile, run), slots[run]);
+      const u64 row = pinned(head + byte_offset(place.batch_or_page, rows.batch) +
+                             byte_offset(place.token, rows.token));
+      addresses[run] = place.exists() ? row : 0;
+    }
+    read_slots(sequence, tile + call.tiling.stride);
+  }
+
   WAVEATTN_FN static u32 own_key(u32 tile, int run) {
     return tile * kTileKeys + run * kWarpThreads + lane_index();
   }

@@ -12,7 +12,7 @@ WAVEATTN_FN void hide_outside_band(Scores& scores, const Call& call, const Work&
   const RowPair rows(call, work, consumer);
   const Visibility visibility(call.args, work.sequence, kGeneral);
   const Range seen[2] = {visibility.seen_by(rows[0].query), visibility.seen_by(rows[1].query)};
-  const int key = tile * kTileKeys + Scores::first_column();
+  const int key = first_scored_key(tile);
   if ((tile + 1) * kTileKeys > work.unmasked.end) {
     const int end[2] = {greater(seen[0].end, 0) - key, greater(seen[1].end, 0) - key};
     scores.for_each([&](float& score, int half, int step) {
@@ -27,16 +27,23 @@ WAVEATTN_FN void hide_outside_band(Scores& scores, const Call& call, const Work&
   }
 }
 
+// Whether no query of the sequence sees a key, so that its value may be anything.
+WAVEATTN_FN bool is_unseen_key(const Call& call, const Work& work, int key) {
+  if (!work.clean.contains(key)) return true;
+  return kGeneral && call.tiling.has_key_mask && key < work.sequence.keys.count &&
+         !key_masks_keep(call.args, work.sequence, work.first_head, call.tiling.packed_heads, key);
+}
+
 // Rows and keys that do not exist read one that does, and are dropped or hidden later.
 WAVEATTN_FN void hide_by_pattern(Scores& scores, const Pattern& pattern, const Call& call,
                                  const Work& work, int consumer, int tile) {
   const int origin = first_key_of(pattern, work.sequence), last_key = work.sequence.keys.count - 1;
   if (lesser((tile + 1) * kTileKeys - 1, last_key) < greater(origin, 0)) return;
-  const int first = tile * kTileKeys + Scores::first_column() - origin, last = last_key - origin;
+  const int first = first_scored_key(tile) - origin, last = last_key - origin;
   u32 hidden[2] = {0, 0};
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const Row row(call.tiling, work, consumer, accumulator_row(half));
+    const Row row(call.tiling, work, consumer, own_row(half));
     const u64 start = pattern_row(pattern, work.sequence, row.exists ? row.query : 0, row.head);
     // The addresses of a whole tile at once would spill.
 #pragma unroll 4

@@ -1,7 +1,7 @@
 // Finds a key in a dense, packed or paged tensor.
 #pragma once
 
-#include "cuda/attention/shared.hpp"
+#include "cuda/attention/side.hpp"
 
 namespace waveattn {
 

@@ -13,7 +13,6 @@ class LatentConsumer : Consumer {
   using Consumer::Consumer;
 
   WAVEATTN_FN void run() {
-    turns_.open();
     while (begin_job()) {
       clear_output();
       for (bool last = false; !last;) {
@@ -28,7 +27,6 @@ class LatentConsumer : Consumer {
       }
       end_job(slot_);
     }
-    turns_.close();
   }
 
  private:
@@ -43,11 +41,13 @@ class LatentConsumer : Consumer {
     if (last) queries_.release();
 
     mask_and_softmax();
-    // The follower has taken the last weights, and all warps have cleared their unseen values.
-    turns_.wait();
+    // All warps must have cleared their unseen values.
+    named_barrier<kGroupThreads>(1);
+    // The follower must have taken the last weights.
+    shared_.handoff_ring().wait_empty(0, ++handoffs_);
     give_weights();
     start_product_sum<kDtype>(output_, p_, keys_.current().part<0, kValueColumns>());
-    turns_.pass();
+    shared_.handoff_ring().arrive_full(0);
     finish_product<0>(output_);
     keys_.release();
     values_.release();
@@ -56,10 +56,10 @@ class LatentConsumer : Consumer {
   WAVEATTN_FN void follow() {
     // Only a thread that waits for a copy is sure to see it.
     values_.wait();
-    // The leader has given the weights.
-    turns_.wait();
+    // The leader must have given the weights.
+    shared_.handoff_ring().wait_full(0, handoffs_++);
     take_weights();
-    turns_.pass();
+    shared_.handoff_ring().arrive_empty(0);
     start_product_sum<kDtype>(output_, p_, values_.current());
     finish_product<0>(output_);
     values_.release();
@@ -85,6 +85,8 @@ class LatentConsumer : Consumer {
     }
     softmax_.follow(handoff.softmax[index_in_group()], output_);
   }
+
+  u32 handoffs_ = 0;
 };
 
 }  // namespace waveattn

@@ -31,7 +31,7 @@ struct MaskTile {
 
   // For entries of 16 bits. `row` is `row_of(to.own_row())`.
   WAVEATTN_FN void load(Probabilities& to, int row) const {
-    to.load(*reinterpret_cast<SharedTile<kGroupRows, kTileKeys>*>(bytes), row);
+    to.load(*reinterpret_cast<SharedTile<kGroupRows, kOwnKeys>*>(bytes), row);
   }
 
   // Replaces each score with `with(score, its entry)`.

@@ -6,43 +6,23 @@
 #include "cuda/attention/mask_tile.hpp"
 #include "cuda/attention/scheduler.hpp"
 #include "cuda/attention/tma_loader.hpp"
+#include "cuda/attention/wide_queries.hpp"
 
 namespace waveattn {
 
 enum Duty { kLoadKeys, kLoadValues, kLoadQueries, kSchedule };
 
-template <class Visitor>
-WAVEATTN_FN void for_each_job(Shared& shared, Visitor visit) {
-  for (WorkReader reader{shared};;) {
-    const int slot = reader.next();
-    if (!shared.work[slot].exists()) return;
-    visit(shared.work[slot]);
-    reader.release(slot);
-    syncwarp();
-  }
-}
-
-template <class Visitor>
-WAVEATTN_FN void for_each_step(const Call& call, Shared& shared, Visitor visit) {
-  for_each_job(shared, [&](const Work& work) {
-    const Route& route = work.route;
-#pragma unroll 1
-    for (int step = route.steps.begin; step < route.steps.end; step += call.tiling.stride) {
-      visit(work, step, route.at(call, step));
-    }
-  });
+WAVEATTN_FN void leave_note(Note& place, Note note) {
+  if (lane_index() == 0) place = note;
+  // Whichever lane marks the slot full must come after that.
+  syncwarp();
 }
 
 template <class Loader>
 WAVEATTN_FN void load_keys(const Call& call, Shared& shared, Loader loader) {
   auto state = shared.key_signals.ring().start();
   for_each_step(call, shared, [&](const Work& work, int step, Stop stop) {
-    if constexpr (kGeneral) {
-      const Note note = {call.tiling, stop, !work.unmasked.covers(keys_of(stop.tile))};
-      if (lane_index() == 0) shared.note_of(state) = note;
-      // Whichever lane marks the slot full must come after that.
-      syncwarp();
-    }
+    if constexpr (kGeneral) leave_note(shared.note_of(state), {call, work, stop});
     if (step == work.route.steps.begin) loader.begin_job();
     loader.template load_keys<false>(shared.keys[state.stage], shared.key_signals.ring(), state,
                                      work, stop.tile);
@@ -64,15 +44,44 @@ WAVEATTN_FN void load_values(const Call& call, Shared& shared, Loader loader) {
   });
 }
 
+// In place of either of the above, in a mixed kernel.
+template <bool kValues, class Loader>
+WAVEATTN_FN void load_codes(const Call& call, Shared& shared, Loader loader) {
+  CodeRing codes(Side<kValues>{call}, shared);
+  for_each_step(call, shared, [&](const Work& work, int step, Stop stop) {
+    if constexpr (!kValues) leave_note(shared.mixed().note_of(codes.state), {call, work, stop});
+    if (step == work.route.steps.begin) loader.begin_job();
+    loader.template load_codes<kValues>(codes, work, stop.tile);
+    codes.skip_spare_slots();
+    if (!kValues) Scheduler{call, shared}.note_step(work.route.steps, step);
+  });
+}
+
 template <class Loader>
-WAVEATTN_FN void load_queries(Shared& shared, Loader loader) {
+WAVEATTN_FN void load_queries(const Call& call, Shared& shared, Loader loader) {
   auto next = shared.query_signals[0].ring().start();
   for_each_job(shared, [&](const Work& work) {
 #pragma unroll 1
     for (int group = 0; group < kRowGroups; ++group) {
       auto state = next;
-      loader.load_queries(shared.queries[group], shared.query_signals[group].ring(), state, work,
-                          group);
+      const auto ring = shared.query_signals[group].ring();
+      if (call.has_factors()) {
+        float* factors = shared.mixed().factors[group];
+        const float factor = call.tiling.factor_scale *
+                             KeyScale::of(call.args, work.sequence.batch, work.kv_head).on_products;
+        ring.producer_wait_for_empty(state);
+        factors[lane_index()] = factors[kWarpThreads + lane_index()] = factor;
+        // Another lane may change these, or mark the slot full.
+        syncwarp();
+        if (call.args.dtype == DType::kF32) {
+          narrow_queries(shared.queries[group], factors, call, work, group);
+          // Every lane must have stored its part before the slot is marked full.
+          syncwarp();
+          mbarrier_arrive_if(!call.uses_tma() || lane_index() == 0, ring.full_handle(state));
+          continue;
+        }
+      }
+      loader.load_queries(shared.queries[group], ring, state, work, group);
     }
     next.step();
   });
@@ -114,9 +123,15 @@ WAVEATTN_FN void produce(const Call& call, Shared& shared) {
     return syncwarp();
   }
   with_loader(call, [&](auto loader) {
-    if (duty == kLoadKeys) load_keys(call, shared, loader);
-    if (duty == kLoadValues) load_values(call, shared, loader);
-    if (duty == kLoadQueries) load_queries(shared, loader);
+    if (duty == kLoadKeys) {
+      Side<false>{call}.has_codes() ? load_codes<false>(call, shared, loader)
+                                    : load_keys(call, shared, loader);
+    }
+    if (duty == kLoadValues) {
+      Side<true>{call}.has_codes() ? load_codes<true>(call, shared, loader)
+                                   : load_values(call, shared, loader);
+    }
+    if (duty == kLoadQueries) load_queries(call, shared, loader);
   });
   if (kGeneral) cp_async_wait_all();
 }

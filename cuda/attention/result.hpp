@@ -8,7 +8,8 @@
 namespace waveattn {
 
 // `width` is 0 for a row that does not exist, as the whole warp must come here.
-WAVEATTN_FN void store_aligned_row(Output& output, int half, u64 address, int width) {
+template <class Sums>
+WAVEATTN_FN void store_aligned_row(Sums& output, int half, u64 address, int width) {
   // Neighbouring lanes trade pairs, so that each stores 4 columns and a quad a whole sector.
   const bool odd = lane_index() % 2;
   const int column = odd * 8 + lane_index() / 2 % 2 * 4;
@@ -17,7 +18,7 @@ WAVEATTN_FN void store_aligned_row(Output& output, int half, u64 address, int wi
     return pack_halves(output.at(half, i), output.at(half, i + 1), kDtype);
   };
 #pragma unroll
-  for (int i = 0; i < kRowValues; i += 4) {
+  for (int i = 0; i < lesser(Sums::kPerRow, kRowValues); i += 4) {
     const u32 left = pair(i), right = pair(i + 2);
     const u32 received = from_lane_xor(odd ? left : right, 1);
     const uint2 four = {odd ? received : left, odd ? right : received};
@@ -26,25 +27,27 @@ WAVEATTN_FN void store_aligned_row(Output& output, int half, u64 address, int wi
   }
 }
 
-WAVEATTN_FN void store_strided_row(Output& output, int half, u64 address, i64 stride, int width) {
+template <DType kType, class Sums>
+WAVEATTN_FN void store_strided_row(Sums& output, int half, u64 address, i64 stride, int width) {
   // Pinned, or the columns of both rows would be worked out at once, and spill.
   u64 own = pinned(address + byte_offset(Output::first_column(), stride));
   const int left = pinned(u32(width - Output::first_column()));
 #pragma unroll
-  for (int i = 0; i < kRowValues; ++i) {
+  for (int i = 0; i < lesser(Sums::kPerRow, kRowValues); ++i) {
     const int step = Output::column_step(i);
-    if (step < left) store_global(own, narrow_to_half(output.at(half, i), kDtype));
+    if (step < left) store_float(own, output.at(half, i), kType);
     own = pinned(own + (Output::column_step(i + 1) - step) * stride);
   }
 }
 
 // Also writes the row's padding in the workspace, which the merge reads and drops.
-WAVEATTN_FN void store_split_row(Output& output, int half, u64 address, int width) {
+template <class Sums>
+WAVEATTN_FN void store_split_row(Sums& output, int half, u64 address, int width) {
   static_assert(kSplitRowMultiple == Output::column_step(2));
   // Pinned, or each store would add up an address of its own.
   const u64 own = pinned(address + Output::first_column() * sizeof(float));
 #pragma unroll
-  for (int i = 0; i < kRowValues; i += 2) {
+  for (int i = 0; i < lesser(Sums::kPerRow, kRowValues); i += 2) {
     const float2 pair = {output.at(half, i), output.at(half, i + 1)};
     const int step = Output::column_step(i);
     if (step < width) store_global(own + step * sizeof(float), pair);
@@ -58,12 +61,14 @@ WAVEATTN_FN void for_both_rows(Visit visit) {
   visit(1);
 }
 
-WAVEATTN_FN void write_result(Output& output, const Softmax& softmax, const Call& call,
-                              const Work& work, int consumer) {
+// `output` begins at `column`.
+template <class Sums>
+WAVEATTN_FN void write_result(Sums& output, Denominator (&totals)[2], const Call& call,
+                              const Work& work, int consumer, int column) {
   const AttentionArgs& args = call.args;
   const RowPair rows(call, work, consumer);
   const int batch = work.sequence.batch, first_token = work.sequence.queries.first;
-  const int split = work.job.split, column = first_column_of(consumer);
+  const int split = work.job.split;
   const auto width = [&](int half) { return rows[half].exists ? args.head_dim_v - column : 0; };
   const auto leads = [&](int half) {
     return rows[half].exists && column + Output::first_column() == 0;
@@ -72,7 +77,6 @@ WAVEATTN_FN void write_result(Output& output, const Softmax& softmax, const Call
     return row_address(tensor, batch, first_token + rows[half].query, rows[half].head);
   };
 
-  Denominator totals[2] = {softmax.denominator(output, 0), softmax.denominator(output, 1)};
   float factors[2];
   for_both_rows([&](int half) {
     if (kGeneral) totals[half].max -= shared_alibi_bias(args, work.sequence, rows[half].head);
@@ -85,6 +89,11 @@ WAVEATTN_FN void write_result(Output& output, const Softmax& softmax, const Call
       totals[half] = own.plus(sink_of(args, rows[half].head));
       factors[half] = totals[half].normaliser_for(own) * Softmax::kOutputUnit;
     });
+  }
+  if constexpr (kMixed) {
+    const float scale = kv_scale(args.v_scale, args.sequences, batch, work.kv_head);
+    // A row that saw nothing is 0 whatever the scale is.
+    for_both_rows([&](int half) { factors[half] *= factors[half] == 0 ? 0 : scale; });
   }
   output.for_each([&](float& value, int half, int) { value *= factors[half]; });
 
@@ -113,8 +122,11 @@ WAVEATTN_FN void write_result(Output& output, const Softmax& softmax, const Call
       store_aligned_row(output, half, address(args.out, half) + column * sizeof(u16), width(half));
     });
   } else {
+    const bool has_floats = kMixed && args.dtype == DType::kF32;
     for_both_rows([&](int half) {
-      store_strided_row(output, half, address(args.out, half), args.out.element, width(half));
+      const u64 row = address(args.out, half) + byte_offset(column, args.out.element);
+      has_floats ? store_strided_row<DType::kF32>(output, half, row, args.out.element, width(half))
+                 : store_strided_row<kDtype>(output, half, row, args.out.element, width(half));
     });
   }
   if (args.lse.address) {

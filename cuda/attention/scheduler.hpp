@@ -112,9 +112,9 @@ struct WorkWriter {
     // Gathering fills what lies past the length with zeros, and so does a box past the tensor's
     // end.
     const Sequences& all = call.args.sequences;
-    const bool box_ends_with_tensor = !all.block_table.address &&
-                                      call.tiling.box_keys == kTileKeys &&
-                                      sequence.keys.first + sequence.keys.count == all.len_k;
+    const bool box_ends_with_tensor =
+        !all.block_table.address && !(kMixed && call.tiling.value_codes.is_one_run) &&
+        call.tiling.box_keys == kTileKeys && sequence.keys.first + sequence.keys.count == all.len_k;
     Range clean = visibility.seen_by_any(0, sequence.queries.count - 1);
     if (clean.end >= sequence.keys.count && (box_ends_with_tensor || !call.uses_tma())) {
       clean.end = kFar;

@@ -8,6 +8,29 @@
 
 namespace waveattn {
 
+// What a mixed kernel multiplies the dot products of a thread's two rows by.
+class RowFactors {
+ public:
+  // A factor that all rows share, as they do an fp8 K's scale, costs nothing as softmax's own.
+  WAVEATTN_FN void take(const Call& call, Shared& shared, int row_group, Softmax& softmax) {
+    if (!call.has_factors()) return;
+    for (int half = 0; half < 2; ++half)
+      factors_[half] = shared.mixed().factors[row_group][own_row(half)];
+    are_applied_ = call.args.dtype == DType::kF32 || call.tiling.modifies_scores ||
+                   any_lane(!is_foldable(factors_[0]));
+    softmax.set_scale(are_applied_ ? 1 : factors_[0]);
+  }
+
+  WAVEATTN_FN void apply(Scores& scores) const {
+    if (!kMixed || !are_applied_) return;
+    scores.for_each([&](float& product, int half, int) { product *= factors_[half]; });
+  }
+
+ private:
+  float factors_[2];
+  bool are_applied_ = false;
+};
+
 class ScoreRules {
  public:
   WAVEATTN_FN ScoreRules(const Call& call, Shared& shared, int consumer)
@@ -15,18 +38,17 @@ class ScoreRules {
     if (kMaskBytes > 0) mask_ring().arrive_empty_barriers(lane_index());
   }
 
-  // Takes up the tile in a slot of the keys, while its products are under way.
-  WAVEATTN_FN void look(const Work& work, RingState<kKeyStages> keys, bool first_of_job) {
+  // Takes up a tile, while its products are under way.
+  WAVEATTN_FN void look(const Work& work, Note note, bool first_of_job) {
     nears_cap_ &= !first_of_job;
-    note_ = shared_.note_of(keys);
-    note_.word = warp_uniform(note_.word);
+    note_.word = warp_uniform(note.word);
     slopes_ = {};
     mask_row_ = 0;
     if (note_.form() == kBiasedForm) mask_row_ = mask_tile().row_of(Probabilities::own_row());
     if (!args_.alibi_slopes.address) return;
     const RowPair rows(call_, work, consumer_);
     const Visibility band(args_, work.sequence, false);
-    const int key = note_.stop().tile * kTileKeys + Scores::first_column();
+    const int key = first_scored_key(note_.stop().tile);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       slopes_.slope[half] = alibi_slope(args_, work.sequence, rows[half].head);
@@ -36,6 +58,18 @@ class ScoreRules {
 
   WAVEATTN_FN Note note() const { return note_; }
 
+  // Turns the tile's products into weights. Returns whether a form of its own did that.
+  WAVEATTN_FN bool weigh(Softmax& softmax, Scores& scores, Probabilities& p, Output& output,
+                         const Work& work) {
+    if (note_.form() != kBareForm) {
+      if (try_steady(softmax, scores, p)) return true;
+      apply(scores, work);
+    }
+    softmax.update(scores, p, output);
+    return false;
+  }
+
+ private:
   // Returns whether the tile has a form of its own, and the softmax took it that way.
   WAVEATTN_FN bool try_steady(Softmax& softmax, Scores& scores, Probabilities& p) {
     const ScaledForm scaled = {args_.scale * kLog2E};
@@ -67,7 +101,6 @@ class ScoreRules {
     if (note_.at_edge()) hide_outside_band(scores, call_, work, consumer_, stop.tile);
   }
 
- private:
   WAVEATTN_FN MaskTile mask_tile() const { return {call_, shared_, consumer_}; }
   WAVEATTN_FN RingBuffer<1, kGroupWarps> mask_ring() const {
     return shared_.mask_signals[consumer_].ring();
@@ -165,8 +198,7 @@ class ScoreRules {
     const auto start_of = [&](const Row& row) {
       return row_address(args_.mask, work.sequence.batch, row.exists ? row.query : 0, row.head);
     };
-    const int key = stop.tile * kTileKeys + Scores::first_column(),
-              count = work.sequence.keys.count;
+    const int key = first_scored_key(stop.tile), count = work.sequence.keys.count;
     const u64 start[2] = {start_of(rows[0]), start_of(rows[1])};
     const i64 stride = args_.mask.element;
     if (stride == sizeof(Entry) && keys_of(stop.tile).end <= count) {

@@ -74,9 +74,12 @@ struct CentredForm : ScaledForm {
 class Softmax {
  public:
   // A score is `scale`, which is positive, times the value that this is given.
-  WAVEATTN_FN explicit Softmax(float scale) : scale_(scale), scale_log2_(scale * kLog2E) {
+  WAVEATTN_FN explicit Softmax(float scale) {
+    set_scale(scale);
     reset();
   }
+
+  WAVEATTN_FN void set_scale(float scale) { scale_ = scale, scale_log2_ = scale * kLog2E; }
 
   WAVEATTN_FN void reset() {
     max_[0] = max_[1] = -kInfinity;

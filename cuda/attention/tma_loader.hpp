@@ -90,6 +90,43 @@ struct TmaLoader {
         }
       });
     };
+    fill<kValues>(ring, state, work, tile, box_bytes, copy_box);
+  }
+
+  template <bool kValues>
+  WAVEATTN_FN void load_codes(CodeRing& to, const Work& work, int tile) const {
+    // Unlike a box, a run must end with its tensor.
+    const Sequences& all = call.args.sequences;
+    const bool may_end = to.layout.is_one_run && !all.block_table.address;
+    const int keys =
+        clamped(may_end ? all.len_k - tile * kTileKeys : kFar, 1, call.tiling.box_keys);
+    const int bytes = divide_up(keys * to.layout.pitch, sizeof(Chunk)) * sizeof(Chunk);
+    fill<kValues>(to.ring, to.state, work, tile, bytes, [&](int row, KeyPlace place) {
+      Mbarrier* landed = to.ring.full_handle(to.state);
+      if (to.layout.is_one_run) {
+        const u64 from = row_address(Side<kValues>{call}.rows(), greater(place.batch_or_page, 0),
+                                     place.token, work.kv_head);
+        return bulk_load(to.row(row), from, bytes, landed, policy());
+      }
+      tma_load(to.row(row), code_map<kValues>(), code_origin<kValues>(place, work.kv_head), landed,
+               policy());
+    });
+  }
+
+  // Starts the keys and values of one tile on their way to the L2 cache.
+  WAVEATTN_FN void prefetch(const Sequence& sequence, int kv_head, int tile) const {
+    const KeyPlace place = KeyPlace::of(call, sequence, own_key(tile));
+    if (!place.exists()) return;
+    prefetch_side<false, KeyTile>(Columns::of_keys(call), place, kv_head);
+    prefetch_side<true, ValueTile>(Columns::of_values(call), place, kv_head);
+  }
+
+ private:
+  // Calls `copy_box(its first row, that key's place)` for each box of a tile, once the slot is
+  // empty.
+  template <bool kValues, class Ring, class CopyBox>
+  WAVEATTN_FN void fill(Ring ring, typename Ring::State& state, const Work& work, int tile,
+                        int box_bytes, CopyBox copy_box) const {
     // Only a copy can mark the slot full, so a tile without keys takes one too.
     if (!call.args.sequences.block_table.address) {
       // This warp shares its scheduler with consumers, which every instruction here holds up.
@@ -113,16 +150,19 @@ struct TmaLoader {
     ring.template producer_signal_full<Transfer::kTma>(state);
   }
 
-  // Starts the keys and values of one tile on their way to the L2 cache.
-  WAVEATTN_FN void prefetch(const Sequence& sequence, int kv_head, int tile) const {
-    const KeyPlace place = KeyPlace::of(call, sequence, own_key(tile));
-    if (!place.exists()) return;
-    const BoxOrigin origin = {0, kv_head, place.token, place.batch_or_page};
-    prefetch_panels<KeyTile>(Columns::of_keys(call), origin);
-    prefetch_panels<ValueTile>(Columns::of_values(call), origin);
+  template <bool kValues>
+  WAVEATTN_FN const TensorMap& code_map() const {
+    return kValues ? call.maps.v.whole : call.maps.k.whole;
   }
 
- private:
+  // Such a map counts pairs of bytes, and a box must begin on a boundary of 16.
+  template <bool kValues>
+  WAVEATTN_FN BoxOrigin code_origin(KeyPlace place, int kv_head) const {
+    const u32 head_bytes = Side<kValues>{call}.codes().head_bytes;
+    const int x = kv_head * head_bytes / sizeof(Chunk) * kChunkColumns;
+    return {x, head_bytes ? 0 : kv_head, place.token, place.batch_or_page};
+  }
+
   WAVEATTN_FN int own_row() const { return lane_index() * call.tiling.box_keys; }
   WAVEATTN_FN u32 own_key(u32 tile) const {
     return own_row() < kTileKeys ? tile * kTileKeys + own_row() : kFar;
@@ -135,8 +175,13 @@ struct TmaLoader {
 
   WAVEATTN_FN CachePolicy policy() const { return CachePolicy(call.tiling.evicts_keys_first); }
 
-  template <class Tile>
-  WAVEATTN_FN void prefetch_panels(const Columns& columns, BoxOrigin origin) const {
+  template <bool kValues, class Tile>
+  WAVEATTN_FN void prefetch_side(const Columns& columns, KeyPlace place, int kv_head) const {
+    if (const Side<kValues> side{call}; side.has_codes()) {
+      if (side.codes().is_one_run) return;
+      return tma_prefetch(code_map<kValues>(), code_origin<kValues>(place, kv_head), policy());
+    }
+    const BoxOrigin origin = {0, kv_head, place.token, place.batch_or_page};
     columns.for_each_panel<Tile>(origin, [&](int panel, const TensorMap& map, BoxOrigin at) {
       if (is_own(panel)) tma_prefetch(map, at, policy());
     });

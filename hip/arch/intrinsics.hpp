@@ -145,6 +145,13 @@ WAVEATTN_FN T load_global(u64 address) {
   return value;
 }
 
+// HIP's drivers let global and buffer loads begin at any byte, and LLVM counts on that too.
+template <class T>
+WAVEATTN_FN T load_unaligned(u64 address) {
+  using Unaligned __attribute__((aligned(1))) = T;
+  return *reinterpret_cast<const __attribute__((address_space(1))) Unaligned*>(address);
+}
+
 template <class T>
 WAVEATTN_FN void store_global(u64 address, T value) {
   *reinterpret_cast<__attribute__((address_space(1))) T*>(address) = value;
@@ -184,6 +191,8 @@ class GuardedRange {
   WAVEATTN_FN T load(u32 offset) const {
     if constexpr (sizeof(T) == sizeof(u32)) {
       return __builtin_amdgcn_raw_buffer_load_b32(descriptor_, offset, 0, 0);
+    } else if constexpr (sizeof(T) == sizeof(u64)) {
+      return __builtin_amdgcn_raw_buffer_load_b64(descriptor_, offset, 0, 0);
     } else {
       return __builtin_amdgcn_raw_buffer_load_b128(descriptor_, offset, 0, 0);
     }

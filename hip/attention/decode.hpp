@@ -10,8 +10,9 @@
 
 namespace waveattn {
 
-template <DType kDtype, TileShape kShape, int kWaves>
+template <DType kDtype, TileShape kShape, int kWaves, bool kMixed>
 class Decode {
+  static constexpr Flavour kFlavour = {kDtype, /*general=*/true, kMixed};
   // The waves that take 16 keys each. A large head leaves room in LDS for fewer keys than waves.
   static constexpr int kKeyWaves = kShape.keys / kMma;
   static constexpr int kSteps = kShape.head_dim / kMma;
@@ -39,7 +40,7 @@ class Decode {
     const Work work(args, kRows, kShape.keys, Work::kGeneral);
     if (work.is_idle()) return;
     Decode wave(work, shared);
-    run_exchange_loop<kShape, kWaves, true>(work, shared.stage, wave);
+    run_exchange_loop<kShape, kWaves, kFlavour>(work, shared.stage, wave);
   }
 
   WAVEATTN_FN void flush_if_due(int step) {
@@ -109,9 +110,13 @@ class Decode {
         row_(work.row(lane_column())),
         terms_(rules_.terms_of(row_)),
         seen_by_all_(work.keys_of(0, kRows).all) {
-    const QueryRow<true> query(work, row_);
-    for (int step = wave_id(); step < kSteps; step += kWaves)
-      shared.q.store(0, step, query.load(step));
+    const QueryRow<kFlavour> query(work, row_);
+    if constexpr (kMixed) rules_.scale_products(query.factor());
+    for (int step = wave_id(); step < kSteps; step += kWaves) {
+      Octet octet[1];
+      query.load(octet, step);
+      shared.q.store(0, step, octet[0]);
+    }
   }
 
   WAVEATTN_FN static bool has_keys() { return kKeyWaves == kWaves || wave_id() < kKeyWaves; }
@@ -124,13 +129,13 @@ class Decode {
 
   const Work& work_;
   Shared& shared_;
-  ScoreRules<kDtype, 1, true> rules_;
+  ScoreRules<kFlavour, 1> rules_;
   Row row_;
   RowTerms terms_;
   Range seen_by_all_;
   P p_;
   Softmax softmax_;
-  OutputRow<kDtype, true, kColumns> out_;
+  OutputRow<kFlavour, kColumns> out_;
 };
 
 }  // namespace waveattn

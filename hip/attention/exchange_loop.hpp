@@ -8,9 +8,9 @@ namespace waveattn {
 
 // A wave's `compute_scores` reads K and writes what other waves need, its `softmax` reads that and
 // may write P, and its `accumulate` reads P and V.
-template <TileShape kShape, int kWaves, bool kGeneral, class Wave>
+template <TileShape kShape, int kWaves, Flavour kFlavour, class Wave>
 WAVEATTN_FN void run_exchange_loop(const Work& work, Stage<kShape>& stage, Wave& wave) {
-  StageLoader<kShape, kWaves, kGeneral> loader(work, wave_id());
+  StageLoader<kShape, kWaves, kFlavour> loader(work, wave_id());
   loader.prefetch(work.steps.begin);
   loader.keys.store(stage.keys);
   loader.keys.prefetch(work.steps.begin + 1);
@@ -24,7 +24,7 @@ WAVEATTN_FN void run_exchange_loop(const Work& work, Stage<kShape>& stage, Wave&
     lds_barrier();
     loader.values.clear_unseen(step, step == work.steps.begin);
     loader.values.store(stage.values);
-    loader.values.prefetch(step + 1);
+    loader.prefetch_values(step + 1);
     loader.keys.store(stage.keys);
     loader.keys.prefetch(step + 2);
     wave.softmax(tile);

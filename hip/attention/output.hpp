@@ -18,8 +18,11 @@ WAVEATTN_FN bool is_flush_due(const Work& work, int step) {
 }
 
 // A lane's part of `kColumns` fragments of one row, from fragment `first_column` on.
-template <DType kDtype, bool kGeneral, int kColumns>
+template <Flavour kFlavour, int kColumns>
 class OutputRow {
+  static constexpr DType kDtype = kFlavour.dtype;
+  static constexpr bool kGeneral = kFlavour.general;
+
  public:
   WAVEATTN_FN void add_product(int column, Fragment v, Fragment p) {
     sums_[column] = mma<kDtype>(v, p, sums_[column]);
@@ -32,7 +35,7 @@ class OutputRow {
   }
 
   WAVEATTN_FN void flush(const Work& work, Row row, int first_column) {
-    const ResultRow<kGeneral> place(reread_argument<AttentionArgs>(), work, row, first_column);
+    const ResultRow<kFlavour> place(reread_argument<AttentionArgs>(), work, row, first_column);
     add_flushed</*kFlushAgain=*/true>(place);
     flushed_scale_ = 1;
   }
@@ -54,18 +57,23 @@ class OutputRow {
     if (args.sinks.address && work.place.split == 0 && !work.sequence.is_padding(args.sequences)) {
       total = keys.plus(sink_of(args, row.head));
     }
-    const float normaliser = total.normaliser_for(keys) * scale;
+    float normaliser = total.normaliser_for(keys) * scale;
+    // Where no key is seen, V's scale may be NaN.
+    if (kFlavour.mixed && keys.sum != 0) {
+      normaliser *= kv_scale(args.v_scale, args.sequences, work.sequence.batch, work.place.kv_head);
+    }
     const bool holds_first = first_column == 0 && pinned(thread_id()) / kMma % 2 == 0;
-    const ResultRow<kGeneral> result(args, work, row, first_column);
+    const ResultRow<kFlavour> result(args, work, row, first_column);
 
     if (!result.has_splits(args, work)) {
       if (holds_first && args.lse.address)
         store_global(work.address_in(args.lse, row), total.log());
-      WAVEATTN_UNROLL
-      for (int i = 0; i < kColumns; ++i) result.store(i, narrow(sums_[i] * normaliser));
-      return;
-    }
-    if (holds_first) {
+      if (!kFlavour.mixed || args.dtype != DType::kF32) {
+        WAVEATTN_UNROLL
+        for (int i = 0; i < kColumns; ++i) result.store(i, narrow<kDtype>(sums_[i] * normaliser));
+        return;
+      }
+    } else if (holds_first) {
       store_global(result.denominator_address(args, work, row),
                    Vector<float, 2>{total.max, total.sum});
     }
@@ -75,9 +83,9 @@ class OutputRow {
 
  private:
   template <bool kFlushAgain>
-  WAVEATTN_FN void add_flushed(const ResultRow<kGeneral>& place) {
+  WAVEATTN_FN void add_flushed(const ResultRow<kFlavour>& place) {
     // Before the first flush the place may hold NaN, which a scale of 0 would not hide.
-    ResultRow<kGeneral> flushed = place;
+    ResultRow<kFlavour> flushed = place;
     flushed.hide_unless(flushed_scale_ != 0);
     // Each load waits for memory, but more than two in flight would set the register count.
     WAVEATTN_UNROLL
@@ -110,13 +118,6 @@ class OutputRow {
     WAVEATTN_UNROLL
     for (int i = 0; i < 8; ++i) widened[i] = widen_bf16(upper[i / 2] >> i % 2 * 16);
     return widened;
-  }
-
-  WAVEATTN_FN static Octet narrow(Accumulator values) {
-    Vector<u16, 8> narrowed;
-    WAVEATTN_UNROLL
-    for (int i = 0; i < 8; ++i) narrowed[i] = narrow_to_half(values[i], kDtype);
-    return bit_cast<Octet>(narrowed);
   }
 
   Accumulator sums_[kColumns] = {};

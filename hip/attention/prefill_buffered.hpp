@@ -39,7 +39,7 @@ template <WaveConfig kConfig, int kWaves, BufferedSchedule kSchedule>
 class UnprovenBufferedPrefill {
   using Wave = PrefillWave<kConfig>;
   static constexpr int kStages = kSchedule.strategy.stages;
-  using Loader = Staging<kConfig.tile, kWaves, kConfig.general, kStages>;
+  using Loader = Staging<kConfig.tile, kWaves, kConfig.flavour(), kStages>;
 
   struct Shared {
     Stage<kConfig.tile> stages[kStages];

@@ -45,8 +45,8 @@ class RingPrefill {
   WAVEATTN_FN static void produce(const Work& work, Shared& shared, Signals signals) {
     // A loader has little to do, and everyone waits for it.
     set_priority<1>();
-    StageLoader<kConfig.tile, kLoaderWaves, kConfig.general> loader(work,
-                                                                    wave_id() - kComputeWaves);
+    StageLoader<kConfig.tile, kLoaderWaves, kConfig.flavour()> loader(work,
+                                                                      wave_id() - kComputeWaves);
     auto ring = RingState<kSlots>::producer();
     for (int step = work.steps.begin; step < work.steps.end; ++step, ring.step()) {
       loader.prefetch(step);

@@ -31,7 +31,7 @@ class SlicedPrefill {
     const Work work(args, kRows, kConfig.tile.keys, kConfig.role());
     if (work.is_idle()) return;
     SlicedPrefill wave(work, shared);
-    run_exchange_loop<kConfig.tile, kWaves, kConfig.general>(work, shared.stage, wave);
+    run_exchange_loop<kConfig.tile, kWaves, kConfig.flavour()>(work, shared.stage, wave);
   }
 
   WAVEATTN_FN void flush_if_due(int step) { wave_.flush_if_due(step); }

@@ -16,7 +16,9 @@ struct WaveConfig {
   // How many waves share the same rows, each with a slice of the head.
   int head_slices;
   bool general;
+  bool mixed = false;
 
+  constexpr Flavour flavour() const { return {dtype, general, mixed}; }
   constexpr Work::Role role() const { return general ? Work::kGeneral : Work::kPlain; }
 };
 
@@ -45,10 +47,10 @@ class PrefillWave {
     for (int m = 0; m < kRowTiles; ++m) {
       const Row own = row(m);
       if constexpr (kConfig.general) terms_[m] = rules_.terms_of(own);
-      const QueryRow<kConfig.general> query(work, own);
+      const QueryRow<kConfig.flavour()> query(work, own);
+      if constexpr (kConfig.mixed) rules_.scale_products(query.factor());
       Octet octets[kSteps];
-      WAVEATTN_UNROLL
-      for (int step = 0; step < kSteps; ++step) octets[step] = query.load(slice_ * kSteps + step);
+      query.load(octets, slice_ * kSteps);
       WAVEATTN_UNROLL
       for (int step = 0; step < kSteps; ++step) q_[m][step] = join_halves(octets[step]);
     }
@@ -185,7 +187,7 @@ class PrefillWave {
   }
 
   const Work& work_;
-  ScoreRules<kDtype, kKeyTiles, kConfig.general> rules_;
+  ScoreRules<kConfig.flavour(), kKeyTiles> rules_;
   int slice_;
   int first_index_;
   WaveTiles tiles_;
@@ -201,7 +203,7 @@ class PrefillWave {
   u32 lanes_to_rescale_ = 0;
   float correction_[kRowTiles] = {};
   Fragment q_[kRowTiles][kSteps];
-  OutputRow<kDtype, kConfig.general, kColumns> out_[kRowTiles];
+  OutputRow<kConfig.flavour(), kColumns> out_[kRowTiles];
   Softmax softmax_[kRowTiles];
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/merge.hpp"
+#include "common/quantised.hpp"
 #include "common/scores.hpp"
 #include "hip/arch/wmma.hpp"
 #include "hip/attention/work.hpp"
@@ -31,27 +32,92 @@ WAVEATTN_FN Octet load_octet(u64 address, i64 stride, int octet, int width, bool
   return loaded;
 }
 
-template <bool kGeneral>
+// The same for a row of f32.
+WAVEATTN_FN Accumulator load_floats(u64 address, i64 stride, int octet, int width, bool wide) {
+  Accumulator loaded = 0;
+  if (wide) {
+    if (8 * octet < width) loaded = load_unaligned<Accumulator>(address + octet * sizeof(loaded));
+    return loaded;
+  }
+#pragma clang loop unroll(disable)
+  for (int i = 7; i >= 0; --i) {
+    const int element = 8 * octet + i;
+    loaded = loaded.s00123456;
+    loaded[0] = element < width ? load_global<float>(address + byte_offset(element, stride)) : 0;
+  }
+  return loaded;
+}
+
+template <DType kDtype>
+WAVEATTN_FN Octet narrow(Accumulator values) {
+  Vector<u16, 8> narrowed;
+  WAVEATTN_UNROLL
+  for (int i = 0; i < 8; ++i) narrowed[i] = narrow_to_half(values[i], kDtype);
+  return bit_cast<Octet>(narrowed);
+}
+
+template <Flavour kFlavour>
 class QueryRow {
  public:
   WAVEATTN_FN QueryRow(const Work& work, Row row)
-      : args_(work.args), address_(pinned(work.address_in(work.args.q, row))) {}
+      : args_(work.args), address_(pinned(work.address_in(work.args.q, row))) {
+    if (!has_floats()) return;
+    float largest = 0;
+#pragma clang loop unroll(disable)
+    for (int step = 0; kMma * step < args_.head_dim; ++step) {
+      const Accumulator values = floats(step);
+      WAVEATTN_UNROLL
+      for (int i = 0; i < 8; ++i) largest = float_max(largest, float_abs(values[i]));
+    }
+    largest = float_max(largest, from_other_half(largest));
+    // A row of zeros would get an extreme power, and so cost its wave the steady path.
+    if (largest != 0) scale_ = QueryScale::of(largest, kFlavour.dtype);
+  }
 
-  // This lane's octet of the fragment at depth `step`.
-  WAVEATTN_FN Octet load(int step) const {
-    return load_octet(address_, args_.q.element, 2 * step + lane_half(), args_.head_dim,
-                      !kGeneral || args_.grid.wide_q);
+  // What the dot products of the loaded row must be multiplied by.
+  WAVEATTN_FN float factor() const { return scale_.on_products; }
+
+  // This lane's octets of the fragments from depth `first_step` on.
+  template <int kSteps>
+  WAVEATTN_FN void load(Octet (&octets)[kSteps], int first_step) const {
+    if (!has_floats()) {
+      WAVEATTN_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        octets[step] = load_octet(address_, args_.q.element, 2 * (first_step + step) + lane_half(),
+                                  args_.head_dim, !kFlavour.general || args_.grid.wide_q);
+      }
+      return;
+    }
+    // They are shifted in, which keeps the code short.
+    WAVEATTN_UNROLL
+    for (Octet& octet : octets) octet = 0;
+#pragma clang loop unroll(disable)
+    for (int step = first_step; step < first_step + kSteps; ++step) {
+      WAVEATTN_UNROLL
+      for (int i = 0; i + 1 < kSteps; ++i) octets[i] = octets[i + 1];
+      octets[kSteps - 1] = narrow<kFlavour.dtype>(floats(step) * scale_.in_loader);
+    }
   }
 
  private:
+  WAVEATTN_FN bool has_floats() const { return kFlavour.mixed && args_.dtype == DType::kF32; }
+
+  WAVEATTN_FN Accumulator floats(int step) const {
+    return load_floats(address_, args_.q.element, 2 * step + lane_half(), args_.head_dim,
+                       args_.grid.wide_q);
+  }
+
   const AttentionArgs& args_;
   u64 address_;
+  QueryScale scale_ = {1, 1};
 };
 
 // Where a lane's results go: an octet of each output fragment from `first_column` on, in a row of
 // `out`, or with several splits in an f32 row of the workspace. No other lane touches them.
-template <bool kGeneral>
+template <Flavour kFlavour>
 class ResultRow {
+  static constexpr bool kGeneral = kFlavour.general;
+
  public:
   WAVEATTN_FN ResultRow(const AttentionArgs& args, const Work& work, Row row, int first_column) {
     const bool is_split = has_splits(args, work);
@@ -94,8 +160,15 @@ class ResultRow {
     }
   }
 
-  // Only in the workspace, whose rows are padded to whole octets.
+  // The workspace is wide, since its rows are padded to whole octets.
   WAVEATTN_FN void store_floats(int column, Accumulator values) const {
+    if (kFlavour.mixed && !wide_) {
+#pragma clang loop unroll(disable)
+      for (int i = kMma * column; i < kMma * column + 8; ++i, values = values.s12345670) {
+        if (i < width_) store_global<float>(address_ + byte_offset(i, stride_), values[0]);
+      }
+      return;
+    }
     if (width_ <= kMma * column) return;
     const u64 address = address_ + kMma * column * sizeof(float);
     store_global<Vector<float, 4>>(address, values.lo);

@@ -14,10 +14,12 @@ struct RowTerms {
   u64 mask_address;
 };
 
-// `kGeneral` kernels decide at run time whether scores are modified; the others never modify them.
+// General kernels decide at run time whether scores are modified; the others never modify them.
 // The former have few scalar registers to spare, so they read most arguments anew at each use.
-template <DType kDtype, int kRuns, bool kGeneral>
+template <Flavour kFlavour, int kRuns>
 class ScoreRules {
+  static constexpr DType kDtype = kFlavour.dtype;
+  static constexpr bool kGeneral = kFlavour.general;
   // A lane has eight scores in each run of 16 keys.
   using Scores = Accumulator[kRuns];
 
@@ -33,6 +35,16 @@ class ScoreRules {
                         : 0),
         modifies_(kGeneral && uniform(modifies_scores(work.args))),
         scale_(modifies_ ? 1.f : work.args.scale) {}
+
+  // A mixed kernel's dot products lack K's scale and the `factor` of the lane's row, which both
+  // join the call's scale.
+  WAVEATTN_FN void scale_products(float factor) {
+    const AttentionArgs& args = work_.args;
+    factor *= KeyScale::of(args, work_.sequence.batch, work_.place.kv_head).on_products;
+    row_scale_ = args.scale * factor;
+    modifies_ |= any_lane(!is_foldable(row_scale_));
+    scale_ = modifies_ ? 1.f : row_scale_;
+  }
 
   WAVEATTN_FN bool modifies() const { return modifies_; }
   // The part of the scale that is left to softmax, for exp and for exp2.
@@ -56,7 +68,7 @@ class ScoreRules {
                          bool masked) const {
     // This is one pass, where the steps below would have the scores copied at each join.
     if (kGeneral && masked && !at_edge && pinned_uniform(bias_scale_) != 0) {
-      const float scale = bit_cast<float>(bias_scale_);
+      const float scale = kFlavour.mixed ? row_scale_ : bit_cast<float>(bias_scale_);
       return apply_wide_mask<u16>(scores, row, first_key, [=](float score, u16 bias) {
         return multiply_add(score, scale, widen_half(bias, kDtype));
       });
@@ -92,7 +104,7 @@ class ScoreRules {
 
   WAVEATTN_FN void modify(Scores& scores, const RowTerms& row, int first_key) const {
     const AttentionArgs& args = reread_argument<AttentionArgs>();
-    const float scale = args.scale, softcap = args.softcap;
+    const float scale = kFlavour.mixed ? pinned(row_scale_) : args.scale, softcap = args.softcap;
     WAVEATTN_UNROLL
     for (Accumulator& run : scores) run *= scale;
     if (softcap != 0) cap(scores, softcap);
@@ -207,6 +219,7 @@ class ScoreRules {
   int bias_scale_;
   bool modifies_;
   float scale_;
+  float row_scale_;
 };
 
 }  // namespace waveattn

@@ -7,9 +7,9 @@
 namespace waveattn {
 
 // With two stages, a tile waits in registers for a whole tile, and in LDS for another.
-template <TileShape kShape, int kWaves, bool kGeneral, int kStages>
-class Staging : StageLoader<kShape, kWaves, kGeneral> {
-  using Loader = StageLoader<kShape, kWaves, kGeneral>;
+template <TileShape kShape, int kWaves, Flavour kFlavour, int kStages>
+class Staging : StageLoader<kShape, kWaves, kFlavour> {
+  using Loader = StageLoader<kShape, kWaves, kFlavour>;
   using Loader::keys, Loader::values;
   // With one stage, K and V take turns: each is replaced while the other is multiplied. They also
   // take turns in the registers, which leaves a wave room for more rows.

@@ -11,6 +11,16 @@
 
 namespace waveattn {
 
+// What a kernel is compiled for.
+struct Flavour {
+  // The type that it multiplies in.
+  DType dtype;
+  // It takes any strides, pages and modified scores.
+  bool general;
+  // It is general, and learns the types of Q, K, V and the output at run time.
+  bool mixed;
+};
+
 struct Placement {
   SequenceTile rows;
   // As `rows.tile`, but counted across a packed batch.

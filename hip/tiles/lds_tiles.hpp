@@ -69,15 +69,19 @@ struct ValueTile {
 
   WAVEATTN_FN static constexpr u32 cell_of_row(u32 row) { return kGfx12 ? row + row / 8 : row; }
 
+  // With `kInterleaved`, each word of `pair` already holds the same element of both keys.
+  template <bool kInterleaved = false>
   WAVEATTN_FN void store(u32 key, u32 octet, const OctetPair& pair) {
     const u32 first_cell = octet / 2 * kCellsPerFragment + cell_of_row(operand_row(octet % 2, 0));
     using Word = u32 __attribute__((may_alias));
     Word* first =
         reinterpret_cast<Word*>(&cells[key / kKeysPerCell][first_cell]) + key % kKeysPerCell / 2;
     WAVEATTN_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      first[kWords * operand_row(0, 2 * i)] = low_halves(pair.of[0][i], pair.of[1][i]);
-      first[kWords * operand_row(0, 2 * i + 1)] = high_halves(pair.of[0][i], pair.of[1][i]);
+    for (int i = 0; i < 8; ++i) {
+      first[kWords * operand_row(0, i)] = kInterleaved ? pair.of[i / 4][i % 4]
+                                          : i % 2
+                                              ? high_halves(pair.of[0][i / 2], pair.of[1][i / 2])
+                                              : low_halves(pair.of[0][i / 2], pair.of[1][i / 2]);
     }
   }
 

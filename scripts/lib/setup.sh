@@ -8,6 +8,11 @@ tools_dir=${XDG_CACHE_HOME:-$HOME/.cache}/waveattn
 # One cache serves clippy, the tests and release builds.
 export WAVEATTN_KERNEL_CACHE=${WAVEATTN_KERNEL_CACHE:-$target_dir/kernel-cache}
 
+# Without a card Hopper's kernels can only be compiled, which is slow. The quick checks take one of
+# each kind, and the wheel has them all.
+# shellcheck disable=SC2034 # Other scripts use it.
+some_cuda_kernels=prefill-bf16-d128-128x128-cluster2,latent-f16-d576-64x64\$,decode-bf16-d64,masked-f16-d128-128,general-bf16-d576,mixed-bf16-d128-16,mixed-f16-d128-128
+
 say() { echo "waveattn: $*" >&2; }
 have() { command -v "$1" >/dev/null; }
 

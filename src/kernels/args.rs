@@ -86,6 +86,8 @@ shared_constants! {
     MERGED_COLUMNS: u32 = 4;
     /// The lanes that share their splits. With more, a warp would use half of each sector.
     MOST_MERGE_LANES: u32 = 16;
+    /// The most slots in a [`CodeLayout`].
+    MOST_CODE_STAGES: u32 = 8;
 }
 
 shared_structs! {
@@ -235,6 +237,22 @@ shared_structs! {
         limit: f32,
     }
 
+    /// Hopper's ring of keys or values as they are stored, after the rest of shared memory. A tensor
+    /// with none has zeros.
+    struct CodeLayout {
+        offset: i32,
+        stages: i32,
+        slot_bytes: i32,
+        /// From one key to the next.
+        pitch: i32,
+        /// Rows are copied as aligned pieces of this many bytes: 16, 4 or 1.
+        piece_bytes: u32,
+        /// From one head to the next, where TMA takes all heads as one row. Otherwise 0.
+        head_bytes: u32,
+        /// Nonzero if a head's rows follow each other in memory, and are copied as one run of bytes.
+        is_one_run: i32,
+    }
+
     /// How the Hopper kernel cuts a call into jobs, beside what [`Grid`] says.
     struct Tiling {
         /// Where blocks keep what a long job has flushed from its accumulators.
@@ -273,6 +291,10 @@ shared_structs! {
         stages_mask: i32,
         /// Nonzero if softmax cannot take the bare dot products.
         modifies_scores: i32,
+        /// Nonzero if each row has a factor for its dot products: `factor_scale`, which is the call's
+        /// scale, times K's and what undoes the row's own. The arguments then have a scale of 1.
+        has_factors: i32,
+        factor_scale: f32,
         /// As in `common/masks.hpp`.
         has_patterns: i32,
         has_key_mask: i32,
@@ -284,6 +306,8 @@ shared_structs! {
         /// The slots of a general kernel's ring of keys that the launch has room for.
         key_stages: i32,
         cap: Cap,
+        key_codes: CodeLayout,
+        value_codes: CodeLayout,
     }
 
     /// One attention call.

@@ -9,7 +9,8 @@ pub const TARGET: &str = "sm_90";
 
 /// The threads of a warp group, and the rows that it multiplies.
 pub const GROUP_THREADS: u32 = 128;
-pub const GROUP_ROWS: u32 = 64;
+const GROUP_ROWS: u32 = 64;
+const WARP_ROWS: u32 = 16;
 
 /// Shared memory holds a tile in panels this many elements wide.
 pub const PANEL_COLUMNS: u32 = 64;
@@ -39,16 +40,41 @@ pub struct Variant {
     pub latent: bool,
     /// The blocks that take each job together, and multicast its keys and values to each other.
     pub cluster_size: u32,
+    /// A mixed kernel's room for keys and values as they are stored. The others have none.
+    pub code_bytes: u32,
+    /// The warp groups that expand those into tiles.
+    pub expanders: u32,
 }
 
 impl Variant {
-    /// A block's runs of 64 rows.
+    pub fn is_mixed(&self) -> bool {
+        self.code_bytes > 0
+    }
+
+    /// Whether the consumers' warps all have the same rows, and each expands a slice of the keys.
+    pub fn is_direct(&self) -> bool {
+        self.is_mixed() && self.expanders == 0
+    }
+
+    /// A block's runs of rows.
     pub fn row_groups(&self) -> u32 {
-        if self.latent { 1 } else { self.consumers }
+        if self.latent || self.is_direct() {
+            1
+        } else {
+            self.consumers
+        }
+    }
+
+    pub fn group_rows(&self) -> u32 {
+        if self.is_direct() {
+            WARP_ROWS
+        } else {
+            GROUP_ROWS
+        }
     }
 
     fn rows(&self) -> u32 {
-        self.row_groups() * GROUP_ROWS
+        self.row_groups() * self.group_rows()
     }
 
     fn output_columns(&self) -> u32 {
@@ -57,24 +83,30 @@ impl Variant {
 
     /// What a block flushes from a long job: its output in `f32`, and 16 bytes for each thread.
     pub fn flush_bytes(&self) -> u32 {
-        self.rows() * self.output_columns() * 4 + self.consumers * GROUP_THREADS * 16
+        let groups = if self.latent { 1 } else { self.consumers };
+        groups * GROUP_ROWS * self.output_columns() * 4 + self.consumers * GROUP_THREADS * 16
     }
 
-    /// The tiles, and a kilobyte for the jobs and signals. The kernel asserts it.
+    /// The tiles, and a kilobyte or two for the jobs and signals. The kernel asserts it.
     pub fn shared_bytes(&self) -> u32 {
         let [key, value] = [self.head_dim, self.output_columns()]
             .map(|columns| 2 * columns.next_multiple_of(PANEL_COLUMNS));
+        if self.is_direct() {
+            let exchange = self.consumers * GROUP_THREADS * (self.head_dim_v + 16) + 1024;
+            return self.rows() * key + exchange + 2 * 2048 + 2048;
+        }
         let values = match self.latent {
             // They lie among the keys. This is for one tile's weights and the state of its softmax.
             true => GROUP_ROWS * self.tile_keys * 2 + GROUP_THREADS * 16,
             false => self.value_stages * self.tile_keys * value,
         };
-        (self.rows() + self.key_stages * self.tile_keys) * key + values + 1024
+        let signals = if self.is_mixed() { 2048 } else { 1024 };
+        (self.rows() + self.key_stages * self.tile_keys) * key + values + signals
     }
 
     /// The slots of keys, and the shared memory, of a launch that stages a mask or gathers.
     pub fn shortened(&self, stages_mask: bool) -> (u32, u32) {
-        let stages = (self.key_stages - 1).max(2);
+        let stages = (self.key_stages - 1).max(2).min(self.key_stages);
         let spare = (self.key_stages - stages) * self.tile_keys * 2 * self.head_dim;
         let mask = u32::from(stages_mask) * self.rows() * self.mask_bytes;
         (stages, self.shared_bytes() - spare + mask)
@@ -85,7 +117,10 @@ impl Variant {
 pub static TABLE: LazyLock<Vec<Kernel<Variant>>> = LazyLock::new(|| typed(&variants(), describe));
 
 fn describe(variant: Variant, dtype: DType) -> Kernel<Variant> {
+    let is_mixed = variant.is_mixed();
     let (kind, role) = match (variant.general, variant.consumers) {
+        _ if variant.is_direct() => ("mixed", Role::Decode),
+        _ if is_mixed => ("mixed", Role::General),
         (true, 1) if variant.tile_keys > 64 => ("masked", Role::Decode),
         (true, _) if variant.tile_keys > 64 => ("masked", Role::General),
         (true, _) => ("general", Role::General),
@@ -101,14 +136,14 @@ fn describe(variant: Variant, dtype: DType) -> Kernel<Variant> {
         kind,
         role,
         is_general: variant.general,
-        is_mixed: false,
+        is_mixed,
         dtype,
         head_dim: variant.head_dim,
         head_dim_v: variant.head_dim_v,
         rows: variant.rows(),
         tile_keys: variant.tile_keys,
-        threads: (1 + variant.consumers) * GROUP_THREADS,
-        shared_bytes: variant.shared_bytes().max(variant.shortened(true).1),
+        threads: (1 + variant.consumers + variant.expanders) * GROUP_THREADS,
+        shared_bytes: variant.shared_bytes().max(variant.shortened(true).1) + variant.code_bytes,
         variant,
     }
 }
@@ -128,6 +163,8 @@ fn variants() -> Vec<Variant> {
         mask_bytes: 0,
         latent: false,
         cluster_size: 1,
+        expanders: 0,
+        code_bytes: 0,
     };
     // Rings of 64 to 96 KiB read fastest. An H100 prefers the first by 1%, and an H200 the second.
     let decode = |head_dim, tile_keys, stages| Variant {
@@ -181,6 +218,28 @@ fn variants() -> Vec<Variant> {
         cluster_size: 2,
         ..variant
     };
+    let widest = Variant {
+        head_dim_v: MOST_VALUE_COLUMNS,
+        consumers: 1,
+        tile_keys: 32,
+        mask_bytes: 128,
+        ..general(576, 2)
+    };
+    let mixed = |variant, code_kib: u32| Variant {
+        general: true,
+        mask_bytes: 0,
+        queries_in_registers: false,
+        code_bytes: code_kib << 10,
+        ..variant
+    };
+    let direct = |head_dim, tile_keys| Variant {
+        ones_column: false,
+        ..mixed(prefill(head_dim, tile_keys, 1), 144)
+    };
+    let expanding = |variant, code_kib| Variant {
+        expanders: 2,
+        ..mixed(variant, code_kib)
+    };
     vec![
         prefill(48, 128, 4),
         tall(48, 96),
@@ -212,12 +271,14 @@ fn variants() -> Vec<Variant> {
         general(64, 6),
         general(128, 4),
         general(256, 2),
-        Variant {
-            head_dim_v: MOST_VALUE_COLUMNS,
-            consumers: 1,
-            tile_keys: 32,
-            mask_bytes: 128,
-            ..general(576, 2)
-        },
+        widest,
+        direct(64, 256),
+        direct(128, 128),
+        direct(256, 128),
+        expanding(prefill(64, 128, 2), 64),
+        expanding(prefill(128, 96, 2), 64),
+        // Beside the expanders, two consumers would lack the registers.
+        expanding(decode(256, 64, 2), 64),
+        expanding(widest, 48),
     ]
 }

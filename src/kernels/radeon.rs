@@ -33,6 +33,8 @@ pub struct Variant {
     pub head_dim: u32,
     pub head_dim_v: u32,
     pub general: bool,
+    /// It learns the types of q, k and v at run time.
+    pub mixed: bool,
     /// The waves that multiply.
     pub waves: u32,
     pub wave_rows: u32,
@@ -84,7 +86,8 @@ fn describe(variant: Variant, dtype: DType) -> Kernel<Variant> {
     let suffixes = [
         (variant.kind == Turns && !general, "-turns"),
         (variant.cu_mode, "-cu"),
-        (role == Role::General, "-general"),
+        (role == Role::General && !variant.mixed, "-general"),
+        (variant.mixed, "-mixed"),
     ];
     Kernel {
         name: (suffixes.iter().filter(|suffix| suffix.0))
@@ -93,7 +96,7 @@ fn describe(variant: Variant, dtype: DType) -> Kernel<Variant> {
         kind,
         role,
         is_general: general,
-        is_mixed: false,
+        is_mixed: variant.mixed,
         dtype,
         head_dim: variant.head_dim,
         head_dim_v: variant.head_dim_v,
@@ -112,6 +115,7 @@ const fn shape(kind: Kind, head_dim: u32, [waves, wave_rows, tile_keys]: [u32; 3
         head_dim,
         head_dim_v: head_dim,
         general: false,
+        mixed: false,
         waves,
         wave_rows,
         tile_keys,
@@ -134,6 +138,11 @@ impl Variant {
     const fn general(mut self) -> Self {
         self.general = true;
         self
+    }
+
+    const fn mixed(mut self) -> Self {
+        self.mixed = true;
+        self.general()
     }
 
     const fn values_of(mut self, head_dim_v: u32) -> Self {
@@ -213,4 +222,12 @@ const BOTH: &[Variant] = &[
     shape(Decode, 128, [4, 16, 64]).general(),
     shape(Decode, 256, [4, 16, 32]).general(),
     shape(Decode, 576, [8, 16, 16]).values_of(512).general(),
+    shape(Turns, 64, [8, 16, 32]).mixed(),
+    shape(Turns, 128, [8, 16, 32]).mixed(),
+    shape(Sliced(2), 256, [16, 16, 16]).mixed(),
+    shape(Sliced(4), 576, [16, 16, 16]).values_of(512).mixed(),
+    shape(Decode, 64, [4, 16, 64]).mixed(),
+    shape(Decode, 128, [4, 16, 64]).mixed(),
+    shape(Decode, 256, [4, 16, 32]).mixed(),
+    shape(Decode, 576, [8, 16, 16]).values_of(512).mixed(),
 ];

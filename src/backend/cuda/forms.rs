@@ -3,7 +3,7 @@
 use std::f64::consts::LOG2_E;
 
 use crate::DType;
-use crate::backend::gpu::select::{folds_scale, modifies_scores};
+use crate::backend::gpu::select::{folds_scale, has_score_terms};
 use crate::kernels::args::{
     BARE_FORM, BIASED_FORM, CAPPED_FORM, Cap, FAR, NO_FORM, SCALED_FORM, SLOPED_FORM,
     SOFT_CAP_SERIES_LIMIT, TANH_TERM1, TANH_TERM2, TANH_TERM3, Tiling,
@@ -24,19 +24,22 @@ const LEAST_STEADY_STEPS: i32 = 4;
 /// takes back that and its form.
 pub fn with_forms(problem: &Problem, variant: &Variant) -> Tiling {
     let (args, all) = (&problem.args, &problem.layouts);
-    let is_rough = args.dtype == DType::Bf16;
+    let has_factors = all.k_scale.is_some() || args.dtype == DType::F32;
+    let scale = if has_factors { 1.0 } else { args.scale };
+    let modifies_scores = !folds_scale(scale) || has_score_terms(problem);
+    let is_rough = problem.half_type() == DType::Bf16;
     let has_form = all.alibi_slopes.is_none()
-        && folds_scale(args.scale)
+        && folds_scale(scale)
         && (!is_rough || args.softcap <= MOST_ROUGH_CAP);
     let series = if is_rough && has_form {
         ROUGH_TANH_TERMS
     } else {
         [TANH_TERM1, TANH_TERM2, TANH_TERM3]
     };
-    let cap = cap_terms(args.scale.into(), args.softcap.into(), series);
+    let cap = cap_terms(scale.into(), args.softcap.into(), series);
     let whole_form = match (args.softcap != 0.0, all.alibi_slopes.is_some()) {
-        _ if !modifies_scores(problem) => BARE_FORM,
-        _ if !folds_scale(args.scale) => NO_FORM,
+        _ if !modifies_scores => BARE_FORM,
+        _ if !folds_scale(scale) => NO_FORM,
         (false, false) => SCALED_FORM,
         (true, false) if has_form && cap.is_some() => CAPPED_FORM,
         (false, true) => SLOPED_FORM,
@@ -59,7 +62,9 @@ pub fn with_forms(problem: &Problem, variant: &Variant) -> Tiling {
     let has_key_mask = (booleans.iter()).any(|(is_given, mask)| *is_given && mask.token == 0);
     Tiling {
         stages_mask: stages_mask.into(),
-        modifies_scores: modifies_scores(problem).into(),
+        modifies_scores: modifies_scores.into(),
+        has_factors: has_factors.into(),
+        factor_scale: args.scale,
         has_patterns: has_patterns.into(),
         has_key_mask: has_key_mask.into(),
         least_steady_steps: match whole_form {

@@ -3,7 +3,7 @@
 use super::forms::with_forms;
 use crate::backend::gpu::{Blocks, Jobs, Prelude, Sizes, Tile};
 use crate::kernels::args::{Divisor, FAR, MOST_DECODE_QUERIES, Tiling};
-use crate::kernels::hopper::{GROUP_ROWS, Variant};
+use crate::kernels::hopper::Variant;
 use crate::kernels::table::Kernel;
 use crate::problem::Problem;
 use crate::{DType, DeviceInfo, Result};
@@ -62,8 +62,8 @@ impl Geometry {
             sizes.queries
         };
         let most_tokens = args.sequences.len_q.max(1) as u64;
-        let packed_heads = packed_heads(sizes.heads_per_kv_head, queries, row_groups);
-        let group_tokens = most_tokens.min(u64::from(GROUP_ROWS) / packed_heads);
+        let packed_heads = packed_heads(sizes.heads_per_kv_head, queries, variant);
+        let group_tokens = most_tokens.min(u64::from(variant.group_rows()) / packed_heads);
         // A cluster's blocks have the same tokens where they can, and so see the same keys.
         let (job_heads, tile_tokens) =
             match (sizes.heads_per_kv_head / packed_heads).is_multiple_of(cluster_size) {
@@ -218,8 +218,8 @@ impl Geometry {
 }
 
 /// How many heads share a tile: as many as leave the fewest tiles.
-fn packed_heads(sharing: u64, queries: u64, row_groups: u64) -> u64 {
-    let rows = u64::from(GROUP_ROWS);
+fn packed_heads(sharing: u64, queries: u64, variant: &Variant) -> u64 {
+    let [rows, row_groups] = [variant.group_rows(), variant.row_groups()].map(u64::from);
     let tiles = |&heads: &u64| sharing / heads * queries.div_ceil(rows / heads * row_groups);
     let divisors = (1..=rows)
         .rev()

@@ -1,5 +1,6 @@
 //! NVIDIA Hopper GPUs, through the CUDA driver.
 
+mod codes;
 mod driver;
 mod forms;
 mod geometry;

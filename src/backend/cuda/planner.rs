@@ -1,18 +1,19 @@
 //! Hopper's limits and launch.
 
+use super::codes::{self, Codes, Copying};
 use super::driver::Hopper;
 use super::geometry::{Geometry, box_keys};
 use super::tensor_map::{Source, TensorMaps, out_is_wide};
 use crate::backend::Handle;
 use crate::backend::gpu::{Architecture, Blocks, Entry, Function, Jobs, Sizes, parameter};
 use crate::kernels::args::{
-    AttentionArgs, MERGED_COLUMNS, MOST_MERGE_LANES, MOST_SURVEY_STRIPS, NO_FORM, Rows,
+    AttentionArgs, MERGED_COLUMNS, MOST_MERGE_LANES, MOST_SURVEY_STRIPS, NO_FORM, Rows, Tiling,
     UTILITY_THREADS,
 };
 use crate::kernels::hopper::{MOST_VALUE_COLUMNS, TABLE, Variant};
 use crate::kernels::table::Kernel;
 use crate::problem::Problem;
-use crate::{DeviceInfo, Result};
+use crate::{DType, DeviceInfo, Result};
 
 impl Architecture for Hopper {
     type Variant = Variant;
@@ -43,7 +44,7 @@ impl Architecture for Hopper {
     /// Then each sequence is one tile of rows in both, laid out alike.
     fn has_general_bits(problem: &Problem, kernel: Entry<Self>) -> bool {
         let rows = problem.args.sequences.len_q as u64 * Sizes::of(problem).heads_per_kv_head;
-        kernel.is_general && rows <= kernel.rows.into()
+        kernel.is_general && !kernel.is_mixed && rows <= kernel.rows.into()
     }
 
     fn rules_out_larger(kernel: Entry<Self>) -> bool {
@@ -52,6 +53,11 @@ impl Architecture for Hopper {
 
     /// Blocks of 64 rows spread a small call over twice as many multiprocessors.
     fn favours_decode(problem: &Problem, kernel: Entry<Self>, device: &DeviceInfo) -> bool {
+        // A direct kernel's tile of rows costs a fraction of what an expanded tile of keys does.
+        const DIRECT_TILES: u64 = 2;
+        if kernel.variant.is_direct() {
+            return Sizes::of(problem).rows_per_kv_head() <= DIRECT_TILES * u64::from(kernel.rows);
+        }
         Self::divide(problem, kernel, device).is_ok_and(|(_, geometry)| geometry.is_small)
     }
 
@@ -109,20 +115,11 @@ impl Architecture for Hopper {
     ) -> Result<()> {
         let (hopper, mut args, mut tiling) =
             (&function.context().driver, *args, geometry.tiling(jobs));
-        let [q, k, v] = bound_sources(&args);
-        args.grid.wide_q = q.suits_tma().into();
-        args.grid.wide_k = k.suits_tma().into();
-        args.grid.wide_v = v.suits_tma().into();
-        args.grid.wide_out = out_is_wide(&args).into();
-        let mut maps = TensorMaps::default();
-        let [heads, tokens] = [tiling.packed_heads, tiling.group_tokens].map(|count| count as u32);
-        if tiling.box_keys > 0 && [q, k, v].iter().all(Source::suits_tma) {
-            maps.q = q.encode(hopper, heads, tokens)?;
-            maps.k = k.encode(hopper, 1, tiling.box_keys as u32)?;
-            maps.v = v.encode(hopper, 1, tiling.box_keys as u32)?;
-        } else {
-            tiling.box_keys = 0;
+        if tiling.has_factors != 0 {
+            args.scale = 1.0;
         }
+        let (mut maps, code_bytes) =
+            describe_loads(hopper, &mut args, &mut tiling, &geometry.variant)?;
         if let Some(offset) = geometry.flush_offset.filter(|_| args.grid.workspace != 0) {
             tiling.flushed_sums = args.grid.workspace + offset as u64;
             tiling.flush_span = geometry.flush_steps as i32 * tiling.stride;
@@ -130,6 +127,7 @@ impl Architecture for Hopper {
         let mut blocks = geometry.blocks;
         blocks.is_dependent = jobs.prelude.is_some();
         let mask = Source::mask(&args);
+        let [heads, tokens] = [tiling.packed_heads, tiling.group_tokens].map(|count| count as u32);
         if tiling.stages_mask != 0 && tiling.box_keys > 0 && mask.suits_tma() {
             maps.mask = mask.encode_mask(hopper, [jobs.tile_keys, heads, tokens])?;
         } else {
@@ -139,6 +137,7 @@ impl Architecture for Hopper {
             let (stages, bytes) = geometry.variant.shortened(tiling.stages_mask != 0);
             (tiling.key_stages, blocks.shared_bytes) = (stages as i32, bytes);
         }
+        blocks.shared_bytes += code_bytes;
         let mut parameters = [parameter(&maps), parameter(&args), parameter(&tiling)];
         // SAFETY: the workspace is as large as the jobs ask, and the parameters are the kernel's.
         unsafe { function.launch(stream, blocks, &mut parameters) }
@@ -161,6 +160,60 @@ impl Architecture for Hopper {
             is_dependent: true,
         }
     }
+}
+
+/// Tells the kernel how to move each tensor at its bound address: by TMA if all allow that, or else by
+/// gathering. Returns the maps, and the shared memory for codes.
+fn describe_loads(
+    hopper: &Hopper,
+    args: &mut AttentionArgs,
+    tiling: &mut Tiling,
+    variant: &Variant,
+) -> Result<(TensorMaps, u32)> {
+    let ([q, k, v], is_packed) = (
+        bound_sources(args),
+        args.sequences.cu_seqlens_k.address != 0,
+    );
+    let sides = [(k, args.k_dtype), (v, args.v_dtype)]
+        .map(|(rows, dtype)| (rows, Codes::of(rows, dtype, is_packed, variant)));
+    [args.grid.wide_k, args.grid.wide_v] =
+        sides.map(|(rows, codes)| codes.map_or(rows.suits_tma(), |c| c.is_wide()).into());
+    [args.grid.wide_q, args.grid.wide_out] = [q.suits_tma(), out_is_wide(args)].map(i32::from);
+    let copying = sides.map(|(rows, codes)| match codes {
+        Some(codes) => codes.copying(),
+        None => rows.suits_tma().then_some(Copying::Boxes(rows)),
+    });
+    // The kernel reads `f32` queries itself.
+    let has_floats = args.dtype == DType::F32;
+    let uses_tma =
+        tiling.box_keys > 0 && (has_floats || q.suits_tma()) && copying.iter().all(Option::is_some);
+    let (rings, code_bytes) = codes::rings(sides.map(|side| side.1), uses_tma, variant);
+    [tiling.key_codes, tiling.value_codes] = rings;
+    let mut maps = TensorMaps::default();
+    if !uses_tma {
+        tiling.box_keys = 0;
+        return Ok((maps, code_bytes));
+    }
+    if !has_floats {
+        maps.q = q.encode(
+            hopper,
+            tiling.packed_heads as u32,
+            tiling.group_tokens as u32,
+        )?;
+    }
+    for ((maps, copying), ring) in [&mut maps.k, &mut maps.v]
+        .into_iter()
+        .zip(copying)
+        .zip(rings)
+    {
+        if let Some(Copying::Boxes(source)) = copying {
+            *maps = match ring.pitch {
+                0 => source.encode(hopper, 1, tiling.box_keys as u32),
+                pitch => source.encode_codes(hopper, pitch as u32, tiling.box_keys as u32),
+            }?;
+        }
+    }
+    Ok((maps, code_bytes))
 }
 
 /// Whether V is laid out as a view of K's first columns would be. A V as wide as K says nothing,

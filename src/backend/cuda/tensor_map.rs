@@ -9,9 +9,10 @@ use crate::Result;
 use crate::kernels::args::{AttentionArgs, Rows};
 use crate::kernels::hopper::PANEL_COLUMNS;
 
-const ELEMENT_BYTES: i64 = 2;
-const ALIGNMENT: i64 = 16;
+pub const ELEMENT_BYTES: i64 = 2;
+pub const ALIGNMENT: i64 = 16;
 const STRIDE_LIMIT: i64 = 1 << 40;
+const SWIZZLED: sys::CUtensorMapSwizzle = sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B;
 
 /// A `CUtensorMap`, whose alignment differs between releases of the bindings.
 #[derive(Clone, Copy, Default)]
@@ -107,7 +108,7 @@ impl Source {
     /// Maps whose boxes are swizzled panels of `heads` by `tokens` rows. It calls no GPU.
     pub fn encode(&self, context: &Hopper, heads: u32, tokens: u32) -> Result<PanelMaps> {
         let width = (self.extents[0] as u32).next_multiple_of((ALIGNMENT / ELEMENT_BYTES) as u32);
-        let of_columns = |columns| self.encode_box(context, [columns, heads, tokens, 1]);
+        let of_columns = |columns| self.encode_box(context, [columns, heads, tokens, 1], SWIZZLED);
         let whole = of_columns(PANEL_COLUMNS)?;
         let last = match width % PANEL_COLUMNS {
             0 => whole,
@@ -128,10 +129,23 @@ impl Source {
             distinct(self.rows.head, heads),
             distinct(self.rows.token, tokens),
         );
-        self.encode_box(context, [columns, heads, tokens, 1])
+        self.encode_box(context, [columns, heads, tokens, 1], SWIZZLED)
     }
 
-    fn encode_box(&self, context: &Hopper, box_extents: [u32; 4]) -> Result<TensorMap> {
+    /// Maps whose boxes are plain rows, as a `CodeRing` has them.
+    pub fn encode_codes(&self, context: &Hopper, pitch: u32, tokens: u32) -> Result<PanelMaps> {
+        let plain = sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE;
+        let whole =
+            self.encode_box(context, [pitch / ELEMENT_BYTES as u32, 1, tokens, 1], plain)?;
+        Ok(PanelMaps { whole, last: whole })
+    }
+
+    fn encode_box(
+        &self,
+        context: &Hopper,
+        box_extents: [u32; 4],
+        swizzle: sys::CUtensorMapSwizzle,
+    ) -> Result<TensorMap> {
         let mut map = TensorMap::default();
         let extents = self.extents.map(|extent| extent as u64);
         let strides = self.strides().map(|stride| stride as u64);
@@ -155,7 +169,7 @@ impl Source {
                     box_extents.as_ptr(),
                     steps.as_ptr(),
                     sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                    sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+                    swizzle,
                     sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                     sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
                 )

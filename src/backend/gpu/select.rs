@@ -39,7 +39,8 @@ pub fn eligible<A: Architecture>(
                 || !problem.batch_invariant
                 || A::has_general_bits(problem, k))
     };
-    let has_plain_scores = !modifies_scores(problem)
+    let has_plain_scores = folds_scale(args.scale)
+        && !has_score_terms(problem)
         && args.masks.chunk == 0
         && layouts.mask.is_none()
         && layouts.block_mask.is_none()
@@ -83,11 +84,10 @@ pub fn folds_scale(scale: f32) -> bool {
     (LEAST_FOLDED_SCALE..=LEAST_FOLDED_SCALE.recip()).contains(&scale)
 }
 
-/// As in `common/scores.hpp`.
-pub fn modifies_scores(problem: &Problem) -> bool {
+/// Whether anything but the scale comes between a dot product and its score.
+pub fn has_score_terms(problem: &Problem) -> bool {
     let (args, layouts) = (&problem.args, &problem.layouts);
-    !folds_scale(args.scale)
-        || args.softcap != 0.0
+    args.softcap != 0.0
         || layouts.alibi_slopes.is_some()
         || (layouts.mask.is_some() && args.mask_dtype != DType::Bool)
 }

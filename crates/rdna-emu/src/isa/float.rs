@@ -36,6 +36,14 @@ pub(crate) fn from_bf16(bits: u32) -> f32 {
     f32::from_bits(bits << 16)
 }
 
+/// Widens an OCP `e4m3` code, which has no infinity and one NaN of each sign.
+#[inline(always)]
+pub(crate) fn from_fp8(code: u8) -> f32 {
+    let (sign, magnitude) = (u32::from(code & 0x80), u32::from(code & 0x7f));
+    let nan = if magnitude == 0x7f { 0x4000 } else { 0 };
+    256.0 * from_f16(sign << 8 | nan | magnitude << 7)
+}
+
 /// Rounds to the nearest f16, ties to even.
 #[inline(always)]
 pub(crate) fn to_f16(value: f32) -> u32 {

@@ -83,6 +83,26 @@ fn decode_packs_heads_and_fills_the_chip() {
 }
 
 #[test]
+fn a_quantised_call_is_direct_while_it_has_few_rows() {
+    let name = |queries, options: &Options| {
+        let q = Layout::contiguous(DType::Bf16, &[2, queries, 32, 128]).unwrap();
+        let kv = Layout::contiguous(DType::Q4_0, &[2, 8192, 8, 72]).unwrap();
+        choose(&Inputs::from_layouts(q, kv.clone(), kv), options)
+            .unwrap()
+            .name
+    };
+    let (plain, invariant) = (Options::new(), Options::new().batch_invariant(true));
+    assert_eq!(
+        [name(1, &plain), name(8, &plain)],
+        ["mixed-bf16-d128-16x128"; 2]
+    );
+    assert_eq!(
+        [name(9, &plain), name(1, &invariant)],
+        ["mixed-bf16-d128-128x96"; 2]
+    );
+}
+
+#[test]
 fn even_jobs_fill_their_last_round() {
     let inputs = dense([32, 1, 32, 128], [32, 4096, 8, 128]);
     let Choice { jobs, geometry, .. } = choose(&inputs, &Options::new()).unwrap();

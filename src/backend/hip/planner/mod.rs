@@ -13,17 +13,45 @@ use crate::kernels::args::{AttentionArgs, MOST_DECODE_QUERIES, MOST_POOL_BYTES, 
 use crate::kernels::radeon::{self, Kind, Variant};
 use crate::kernels::table::{Kernel, Role};
 use crate::problem::Problem;
-use crate::{DeviceInfo, Result};
+use crate::{DType, DeviceInfo, Result};
 
 /// What a lane moves in one instruction.
 const WIDE_BYTES: i64 = 16;
-const ELEMENT_BYTES: i64 = 2;
 /// Eight keys must lie within the reach of a buffer descriptor's 32-bit offsets.
 const MAX_KEY_SPACING: i64 = 1 << 27;
 
 /// Estimates this near cannot be told apart. `-turns` kernels then go first, since they leave LDS
 /// the most to spare.
 const DOUBT: f64 = 1.04;
+
+/// One head's values for one token.
+#[derive(Clone, Copy)]
+struct Row {
+    dtype: DType,
+    width: i32,
+    bytes: i64,
+}
+
+impl Row {
+    fn new(dtype: DType, width: i32) -> Row {
+        let elements = dtype.stored_width(width as usize).expect("whole blocks");
+        let bytes = (elements * dtype.size()) as i64;
+        Row {
+            dtype,
+            width,
+            bytes,
+        }
+    }
+
+    /// Whether a lane can move eight values at a time. Quantised ones may begin at any byte.
+    fn is_wide_in(self, rows: &Rows) -> bool {
+        let offsets = [rows.address as i64, rows.batch, rows.token, rows.head];
+        let is_aligned = offsets.iter().all(|offset| offset % WIDE_BYTES == 0);
+        rows.element == self.dtype.size() as i64
+            && self.width % 8 == 0
+            && (is_aligned || self.dtype.is_quantised())
+    }
+}
 
 impl Architecture for Radeon {
     type Variant = Variant;
@@ -38,7 +66,7 @@ impl Architecture for Radeon {
 
     fn suits(problem: &Problem, kernel: Entry<Self>) -> bool {
         let mut args = problem.args;
-        args.out.element = ELEMENT_BYTES;
+        args.out.element = args.dtype.size() as i64;
         match kernel.role {
             Role::Plain => problem.layouts.block_table.is_none() && Self::note_alignment(&mut args),
             Role::General => true,
@@ -100,47 +128,43 @@ impl Architecture for Radeon {
     }
 
     fn note_alignment(args: &mut AttentionArgs) -> bool {
-        let (head_dim, head_dim_v) = (i64::from(args.head_dim), i64::from(args.head_dim_v));
+        let [q_row, k_row, v_row, out_row] = [
+            (args.dtype, args.head_dim),
+            (args.k_dtype, args.head_dim),
+            (args.v_dtype, args.head_dim_v),
+            (args.dtype, args.head_dim_v),
+        ]
+        .map(|(dtype, width)| Row::new(dtype, width));
         if args.sequences.len_k <= 1 {
             // The stride of a single key is arbitrary, so it might as well be a regular one.
-            args.k.token = head_dim * ELEMENT_BYTES;
-            args.v.token = head_dim_v * ELEMENT_BYTES;
+            args.k.token = k_row.bytes;
+            args.v.token = v_row.bytes;
         }
-        let is_wide = |rows: &Rows, width: i64| {
-            let offsets = [
-                rows.address as i64,
-                rows.batch,
-                rows.token,
-                rows.head,
-                width * ELEMENT_BYTES,
-            ];
-            rows.element == ELEMENT_BYTES && offsets.iter().all(|offset| offset % WIDE_BYTES == 0)
-        };
-        let is_regular = |rows: &Rows, width: i64| {
-            is_wide(rows, width) && (width * ELEMENT_BYTES..MAX_KEY_SPACING).contains(&rows.token)
+        let is_regular = |rows: &Rows, row: Row| {
+            row.is_wide_in(rows) && (row.bytes..MAX_KEY_SPACING).contains(&rows.token)
         };
         let all = &args.sequences;
-        let is_small_pool = |rows: &Rows, width: i64| {
+        let is_small_pool = |rows: &Rows, row: Row| {
             let end = i64::from(all.pages)
                 .saturating_mul(rows.batch)
-                .saturating_add(width * ELEMENT_BYTES);
-            is_wide(rows, width)
+                .saturating_add(row.bytes);
+            row.is_wide_in(rows)
                 && (0..1 << 24).contains(&rows.batch)
                 && end <= MOST_POOL_BYTES.into()
         };
         let has_token_pages = all.page_size == 1
             && all.pages <= 1 << 24
             && all.block_table.column == size_of::<i32>() as i64
-            && is_small_pool(&args.k, head_dim)
-            && is_small_pool(&args.v, head_dim_v);
+            && is_small_pool(&args.k, k_row)
+            && is_small_pool(&args.v, v_row);
         let regular_kv = has_token_pages
-            || is_regular(&args.k, head_dim)
-                && is_regular(&args.v, head_dim_v)
+            || is_regular(&args.k, k_row)
+                && is_regular(&args.v, v_row)
                 && args.sequences.page_size % 8 == 0;
-        let (wide_q, wide_out) = (is_wide(&args.q, head_dim), is_wide(&args.out, head_dim_v));
+        let (wide_q, wide_out) = (q_row.is_wide_in(&args.q), out_row.is_wide_in(&args.out));
         args.grid.wide_q = wide_q.into();
-        args.grid.wide_k = is_wide(&args.k, head_dim).into();
-        args.grid.wide_v = is_wide(&args.v, head_dim_v).into();
+        args.grid.wide_k = k_row.is_wide_in(&args.k).into();
+        args.grid.wide_v = v_row.is_wide_in(&args.v).into();
         args.grid.wide_out = wide_out.into();
         args.grid.regular_kv = regular_kv.into();
         wide_q && wide_out && regular_kv

@@ -3,10 +3,10 @@
 use std::f64::consts::TAU;
 
 use super::Flow::{Field, Halves, Sides, Whole};
-use super::Type::{B16, B32, F16, F32, Mask, Mixed, PackedBf16, PackedF16};
+use super::Type::{B16, B32, B64, F16, F32, Mask, Mixed, PackedBf16, PackedF16};
 use super::{Table, group, half, packed, signed, single};
 use crate::isa::float::{
-    self, flush, fma_for_f16, from_bf16, from_f16, max, maximum, min, minimum, to_f16,
+    self, flush, fma_for_f16, from_bf16, from_f16, from_fp8, max, maximum, min, minimum, to_f16,
     to_f16_toward_zero,
 };
 
@@ -236,6 +236,10 @@ fn conversions(table: &mut Table) {
     });
     group(table, F32, &[F16], Whole).hot("v_cvt_f32_f16 s_cvt_f32_f16", |a, _, _| {
         from_f16(a).to_bits()
+    });
+    group(table, B64, &[B16], Whole).hot_wide("v_cvt_pk_f32_fp8", false, |[codes, ..]| {
+        let bits = |code: u64| u64::from(from_fp8(code as u8).to_bits());
+        (bits(codes) | bits(codes >> 8) << 32, false)
     });
     group(table, F16, &[F32], Whole).hot("v_cvt_f16_f32 s_cvt_f16_f32", |a, _, _| {
         to_f16(f32::from_bits(a))
