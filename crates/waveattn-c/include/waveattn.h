@@ -26,6 +26,15 @@
 // One byte; zero is false.
 #define WAVEATTN_BOOL 5
 
+// OCP's 8-bit float, `e4m3fn`, for keys and values.
+#define WAVEATTN_F8_E4M3 6
+
+// ggml's blocks, which hold 32 elements in 34 bytes. Shapes and strides count bytes.
+#define WAVEATTN_Q8_0 7
+
+// The same in 18 bytes.
+#define WAVEATTN_Q4_0 8
+
 // How a call ended. Later releases may add failures. `waveattn_last_error` has the details.
 typedef enum waveattn_status {
   WAVEATTN_OK = 0,
@@ -48,18 +57,6 @@ typedef struct waveattn_device waveattn_device;
 // A validated call with its kernel chosen, for any tensors of the planned types, shapes and strides.
 typedef struct waveattn_plan waveattn_plan;
 
-// What a device is. Its strings last as long as the process.
-typedef struct waveattn_device_info {
-  size_t size;
-  // The product's name.
-  const char *name;
-  // The instruction set that the kernels use, such as "gfx1201".
-  const char *target;
-  // Compute units, streaming multiprocessors or hardware threads.
-  uint64_t compute_units;
-  uint64_t memory_bytes;
-} waveattn_device_info;
-
 // A view of the caller's memory. No call keeps a pointer to it, or to its shape or strides.
 typedef struct waveattn_tensor {
   size_t size;
@@ -74,6 +71,66 @@ typedef struct waveattn_tensor {
   // The step of each axis, in elements. Null is row-major with no gaps.
   const int64_t *strides;
 } waveattn_tensor;
+
+// New keys and values, and the cache that they go to. All but the first four tensors may be null.
+// Tables are `int32_t`. No tensor that is written may overlap another.
+typedef struct waveattn_append_args {
+  size_t size;
+  // `[B, L, Hkv, D]`, or `[total, Hkv, D]` if packed: floats, or a quantised cache's own type.
+  const struct waveattn_tensor *k;
+  // As `k`, but its head size may differ.
+  const struct waveattn_tensor *v;
+  // Written. `[B, capacity, Hkv, D]` or `[pages, page_size, Hkv, D]`, of floats or quantised.
+  const struct waveattn_tensor *k_cache;
+  // Written. As `k_cache`, but its type and head size may differ.
+  const struct waveattn_tensor *v_cache;
+  // `[B]`: the tokens that each sequence already has. The default is 0.
+  const struct waveattn_tensor *cache_lens;
+  // `[B + 1]`: which rows of packed tokens are whose.
+  const struct waveattn_tensor *cu_seqlens;
+  // `[B]`: takes only so many of each sequence's new tokens.
+  const struct waveattn_tensor *counts;
+  // `[B, max_pages]`: the pages of each sequence.
+  const struct waveattn_tensor *block_table;
+  // `[B, L]` or `[total]`: each token's `page * page_size + offset`. A negative one skips it.
+  const struct waveattn_tensor *slots;
+  // `[B, L]` or `[total]`: the positions to turn by, if they are not `cache_lens[b] + i`.
+  const struct waveattn_tensor *positions;
+  // The same for the queries, if theirs differ.
+  const struct waveattn_tensor *q_positions;
+  // `float`s that broadcast to `[B, Hkv]`, and divide the keys before they become fp8.
+  const struct waveattn_tensor *k_scale;
+  // The same for the values.
+  const struct waveattn_tensor *v_scale;
+  // `[positions, R / 2]`: turns the first `R` elements of each key, pairing `i` with `i + R / 2`.
+  const struct waveattn_tensor *rotary_cos;
+  // As `rotary_cos`.
+  const struct waveattn_tensor *rotary_sin;
+  // Unless zero, pairs `2i` with `2i + 1` instead.
+  int64_t interleaved;
+  // Queries to turn as well, dense or packed as `k` is.
+  const struct waveattn_tensor *q;
+  // Written. It has `q`'s shape.
+  const struct waveattn_tensor *q_out;
+  // Written. `[B]`: each sequence's new length, which stops at its capacity.
+  const struct waveattn_tensor *new_lens;
+  // Read and written. `[B]`: one tensor in place of both `cache_lens` and `new_lens`.
+  const struct waveattn_tensor *advance;
+  // Added to. `[B]`: the tokens that had no place in the cache, and were dropped.
+  const struct waveattn_tensor *overflow;
+} waveattn_append_args;
+
+// What a device is. Its strings last as long as the process.
+typedef struct waveattn_device_info {
+  size_t size;
+  // The product's name.
+  const char *name;
+  // The instruction set that the kernels use, such as "gfx1201".
+  const char *target;
+  // Compute units, streaming multiprocessors or hardware threads.
+  uint64_t compute_units;
+  uint64_t memory_bytes;
+} waveattn_device_info;
 
 // The tensors that attention reads. All but `q`, `k` and `v` may be null.
 typedef struct waveattn_inputs {
@@ -107,6 +164,10 @@ typedef struct waveattn_inputs {
   const struct waveattn_tensor *block_mask;
   // `[B, M, M]` booleans: query `i` sees key `Lk - Lq + t` only if `[b][i][t]`.
   const struct waveattn_tensor *tail_mask;
+  // `float`s that broadcast to `[B, Hkv]`: what the codes of an fp8 `k` are multiplied by.
+  const struct waveattn_tensor *k_scale;
+  // The same for `v`.
+  const struct waveattn_tensor *v_scale;
 } waveattn_inputs;
 
 // An option that may be left out. Write `{1, 255}` to give it.
@@ -179,6 +240,13 @@ extern "C" {
 
 // The library's version, such as "0.1.0".
 const char *waveattn_version(void);
+
+// Queues one launch on `stream` that turns, quantises and writes new tokens. The stream and the
+// tensors are as for `waveattn_plan_launch`, and a graph can capture it too. It never writes outside
+// the cache. On the CPU a token with no place is an error, unless `overflow` is given.
+enum waveattn_status waveattn_append(const struct waveattn_device *device,
+                                     void *stream,
+                                     const struct waveattn_append_args *args);
 
 // Opens "cpu", "hip:N" or "cuda:N". GPUs have their runtime's numbers, so to list them, count up
 // from 0. On failure `*device` is null.

@@ -21,6 +21,12 @@ pub const WAVEATTN_F32: u32 = 3;
 pub const WAVEATTN_I32: u32 = 4;
 /// One byte; zero is false.
 pub const WAVEATTN_BOOL: u32 = 5;
+/// OCP's 8-bit float, `e4m3fn`, for keys and values.
+pub const WAVEATTN_F8_E4M3: u32 = 6;
+/// ggml's blocks, which hold 32 elements in 34 bytes. Shapes and strides count bytes.
+pub const WAVEATTN_Q8_0: u32 = 7;
+/// The same in 18 bytes.
+pub const WAVEATTN_Q4_0: u32 = 8;
 
 /// No tensor of a call has more axes.
 const MOST_AXES: u32 = 4;
@@ -74,6 +80,10 @@ pub struct waveattn_inputs {
     pub block_mask: *const waveattn_tensor,
     /// `[B, M, M]` booleans: query `i` sees key `Lk - Lq + t` only if `[b][i][t]`.
     pub tail_mask: *const waveattn_tensor,
+    /// `float`s that broadcast to `[B, Hkv]`: what the codes of an fp8 `k` are multiplied by.
+    pub k_scale: *const waveattn_tensor,
+    /// The same for `v`.
+    pub v_scale: *const waveattn_tensor,
 }
 
 /// An option that may be left out. Write `{1, 255}` to give it.
@@ -145,7 +155,7 @@ unsafe impl Growing for waveattn_options {}
 unsafe impl Growing for waveattn_outputs {}
 
 /// Reads a `waveattn_tensor`, and makes something of its address and layout.
-unsafe fn tensor<T>(
+pub(crate) unsafe fn tensor<T>(
     name: &str,
     given: *const waveattn_tensor,
     make: impl FnOnce(*mut c_void, Layout) -> waveattn::Result<T>,
@@ -159,6 +169,9 @@ unsafe fn tensor<T>(
         WAVEATTN_F32 => DType::F32,
         WAVEATTN_I32 => DType::I32,
         WAVEATTN_BOOL => DType::Bool,
+        WAVEATTN_F8_E4M3 => DType::F8E4M3,
+        WAVEATTN_Q8_0 => DType::Q8_0,
+        WAVEATTN_Q4_0 => DType::Q4_0,
         other => {
             return Err(bad(
                 "dtype",
@@ -223,7 +236,9 @@ pub(crate) unsafe fn inputs<T>(
         q_lens,
         kv_starts,
         block_mask,
-        tail_mask
+        tail_mask,
+        k_scale,
+        v_scale
     )
 }
 

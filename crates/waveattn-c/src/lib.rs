@@ -2,6 +2,7 @@
 
 #![allow(non_camel_case_types, reason = "these are the names in C")]
 
+mod append;
 mod arguments;
 mod device;
 mod foreign;

@@ -4,8 +4,9 @@ use std::ffi::CStr;
 use std::{mem, ptr};
 
 use waveattn::ndarray::{Array, ArrayD, ArrayViewD, IxDyn, arr1, arr2};
-use waveattn::{Device, Inputs, Options};
+use waveattn::{Append, DType, Device, Inputs, Options, Tensor, TensorMut};
 
+use crate::append::*;
 use crate::arguments::*;
 use crate::device::*;
 use crate::foreign::Growing;
@@ -207,6 +208,76 @@ fn every_tensor_and_option_means_what_it_does_in_rust() {
         .cu_seqlens_q(&offsets)
         .cu_seqlens_k(&offsets);
     expect_same((&packed, ptr::null()), (twin, Options::new()));
+}
+
+#[test]
+fn a_quantised_cache_is_appended_to_and_read_as_in_rust() {
+    let (q, x, angles) = (
+        random(&[2, 3, 4, 32]),
+        random(&[2, 3, 2, 32]),
+        random(&[9, 8]),
+    );
+    let (cos, sin, scale) = (angles.cos(), angles.sin(), random(&[2]));
+    let device = waveattn_device(Device::cpu());
+    for (code, dtype) in [(WAVEATTN_Q8_0, DType::Q8_0), (WAVEATTN_Q4_0, DType::Q4_0)] {
+        let fresh = || {
+            let cache = |width| ArrayD::<u8>::zeros(&[2, 6, 2, width][..]);
+            let tables = [[1, 4], [0, 0]].map(|entries| arr1(&entries).into_dyn());
+            let caches = [cache(32), cache(dtype.stored_width(32).unwrap())];
+            (caches, tables, q.mapv(|_| f32::NAN))
+        };
+        let (ours, mut theirs) = (fresh(), fresh());
+        let ([k, v], [lengths, dropped], turned) = &ours;
+        let mut args = waveattn_append_args {
+            k: floats(&x),
+            v: floats(&x),
+            k_cache: tensor(WAVEATTN_F8_E4M3, k.view()),
+            v_cache: tensor(code, v.view()),
+            k_scale: floats(&scale),
+            rotary_cos: floats(&cos),
+            rotary_sin: floats(&sin),
+            interleaved: 1,
+            q: floats(&q),
+            q_out: floats(turned),
+            advance: tensor(WAVEATTN_I32, lengths.view()),
+            overflow: tensor(WAVEATTN_I32, dropped.view()),
+            ..empty()
+        };
+        // SAFETY: every pointer is null or to a live value of its type.
+        let append = |args: &_| outcome(unsafe { waveattn_append(&device, ptr::null_mut(), args) });
+        append(&args).unwrap();
+        {
+            let ([k, v], [lengths, dropped], turned) = &mut theirs;
+            let k = TensorMut::from(k).with_dtype(DType::F8E4M3).unwrap();
+            let twin = Append::new(&x, &x, k, TensorMut::from(v).with_dtype(dtype).unwrap());
+            let twin = twin.k_scale(&scale).rotary(&cos, &sin).interleaved(true);
+            let twin = twin.queries(&q, turned).advance(lengths).overflow(dropped);
+            device.0.stream().unwrap().append(twin).unwrap();
+        }
+        assert_eq!(ours, theirs);
+        assert_eq!([lengths[1], dropped[1]], [6, 1]);
+
+        let inputs = waveattn_inputs {
+            q: args.q_out,
+            k: args.k_cache,
+            v: args.v_cache,
+            k_scale: args.k_scale,
+            ..empty()
+        };
+        let typed = |bytes, dtype| Tensor::from(bytes).with_dtype(dtype).unwrap();
+        let twin = Inputs::new(turned, typed(k, DType::F8E4M3), typed(v, dtype)).k_scale(&scale);
+        expect_same((&inputs, ptr::null()), (twin, Options::new()));
+
+        args.rotary_sin = ptr::null();
+        assert!(
+            append(&args)
+                .unwrap_err()
+                .1
+                .starts_with("rotary_sin is null")
+        );
+        args.cache_lens = args.overflow;
+        assert!(append(&args).unwrap_err().1.starts_with("advance is given"));
+    }
 }
 
 const SHAPES: [&[usize]; 2] = [&[1, 6, 2, 8], &[1, 2, 6]];

@@ -1,5 +1,6 @@
 //! Devices, and the threads that the CPU works on.
 
+use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use waveattn::{DeviceId, Layout, Outputs, Stream, Tensor, TensorMut, Tuning};
 
-use crate::arguments::Described;
+use crate::arguments::{Described, Given};
 use crate::error::raised;
 
 #[pyclass(frozen, module = "waveattn._native")]
@@ -21,7 +22,7 @@ pub struct Device {
 }
 
 /// A tensor's address, with its layout.
-type Located = (usize, Described);
+pub type Located = (usize, Described);
 
 #[pymethods]
 impl Device {
@@ -71,6 +72,18 @@ impl Device {
         let outputs = Outputs::new(write("out", merged.0)?).lse(write("lse", merged.1)?);
         self.run(py, || self.stream(stream).merge(&parts, outputs))
     }
+
+    /// Queues an append.
+    fn append(
+        &self,
+        py: Python<'_>,
+        stream: usize,
+        tensors: HashMap<String, Located>,
+        options: Given<'_>,
+    ) -> PyResult<()> {
+        let append = crate::append::gather(self, &tensors, &options)?;
+        self.run(py, || self.stream(stream).append(append))
+    }
 }
 
 impl Device {
@@ -99,7 +112,7 @@ impl Device {
     }
 
     pub fn write(&self, name: &str, address: usize, layout: Layout) -> PyResult<TensorMut<'_>> {
-        // SAFETY: as in `read`, and the package has just allocated the tensor.
+        // SAFETY: as in `read`, and the package or its caller made the tensor to be written.
         unsafe { TensorMut::from_raw(self.inner.id(), pointer(address), layout) }
             .map_err(about(name))
     }

@@ -10,6 +10,7 @@ pub fn raised(error: Error) -> PyErr {
     let text = error.to_string();
     match error {
         Error::Type { .. } => PyTypeError::new_err(text),
+        Error::CacheFull { .. } => PyValueError::new_err(text),
         _ if error.is_bad_input() => PyValueError::new_err(text),
         Error::Unsupported { .. } | Error::NotBuiltFor { .. } => {
             PyNotImplementedError::new_err(text)

@@ -2,6 +2,7 @@
 //!
 //! It is private to the package, whose Python code vouches for each address and stream.
 
+mod append;
 mod arguments;
 mod device;
 mod error;
@@ -13,6 +14,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("ARGUMENTS", arguments::KINDS)?;
+    module.add("APPEND_ARGUMENTS", append::KINDS)?;
     module.add_class::<device::Device>()?;
     module.add_class::<plan::Plan>()
 }

@@ -4,7 +4,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use waveattn::{DType, Inputs, Layout, Options, Outputs};
 
-use crate::arguments::{Described, attach, set};
+use crate::arguments::{Described, Given, attach, set};
 use crate::device::Device;
 use crate::error::raised;
 
@@ -46,10 +46,10 @@ impl Plan {
         py: Python<'_>,
         device: &Device,
         tensors: Vec<(String, Described)>,
-        options: Vec<(String, Bound<'_, PyAny>)>,
+        options: Given<'_>,
     ) -> PyResult<Plan> {
         let layouts = (tensors.into_iter())
-            .map(|(name, described)| described.layout(&name).map(|layout| (name, layout)))
+            .map(|(name, described)| Ok((name.clone(), described.stored_layout(&name, &options)?)))
             .collect::<PyResult<Vec<_>>>()?;
         let named = (layouts.iter()).map(|(name, layout)| Ok((name.as_str(), layout.clone())));
         let inputs = gather(named, Inputs::from_layouts)?;

@@ -6,7 +6,7 @@ import torch
 from support import check
 
 import waveattn
-from waveattn import _attention, _native
+from waveattn import _append, _attention, _native
 
 pytestmark = pytest.mark.usefixtures("poisoned")
 
@@ -121,3 +121,4 @@ def test_bad_input_is_named(changes, kind, message):
 
 def test_every_argument_has_a_type_hint():
     assert set(typing.get_type_hints(_attention.Options)) == set(dict(_native.ARGUMENTS))
+    assert set(typing.get_type_hints(_append.Options)) == set(dict(_native.APPEND_ARGUMENTS))

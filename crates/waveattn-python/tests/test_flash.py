@@ -101,7 +101,7 @@ NEW = {"k": torch.ones(2, 1, 2, 8), "v": torch.ones(2, 1, 2, 8), "cache_seqlens"
         ({**NEW, "cache_seqlens": torch.tensor([0, -1])}, "cache_seqlens is -1"),
         ({**NEW, "cache_seqlens": None}, "cache_seqlens does not say"),
         ({**NEW, "v": torch.ones(2, 1, 1, 8)}, r"v has shape \[2, 1, 1, 8\]"),
-        ({**NEW, "cache_batch_idx": torch.tensor([0, -1])}, "row or page for a new key is -1"),
+        ({**NEW, "cache_batch_idx": torch.tensor([0, -1])}, r"block_table\[1\]\[0\] is -1"),
         ({**NEW, "rotary_cos": torch.ones(2, 4), "rotary_sin": torch.ones(2, 4)}, "position"),
         ({"rotary_cos": torch.ones(4, 4)}, "k is None"),
         ({"block_table": torch.ones(2, 1), "cache_leftpad": torch.ones(2)}, "cannot be combined"),

@@ -10,7 +10,9 @@ from ._native import __version__
 
 __all__ = [
     "__version__",
+    "append",
     "attention",
+    "dropped_tokens",
     "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
@@ -23,15 +25,18 @@ if TYPE_CHECKING:
     from . import comfyui as comfyui
     from . import distributed as distributed
     from . import transformers as transformers
+    from ._append import append
     from ._attention import attention
     from ._flash import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-    from ._launch import last_kernel
+    from ._launch import dropped_tokens, last_kernel
     from ._override import override_sdpa
     from ._sdpa import scaled_dot_product_attention
 
 _SUBMODULES = ("comfyui", "distributed", "transformers")
 _HOMES = {
+    "append": "_append",
     "attention": "_attention",
+    "dropped_tokens": "_launch",
     "flash_attn_func": "_flash",
     "flash_attn_varlen_func": "_flash",
     "flash_attn_with_kvcache": "_flash",

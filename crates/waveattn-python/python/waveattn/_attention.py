@@ -16,7 +16,6 @@ from ._operator import KINDS, TENSOR_KINDS, operator
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_KINDS = {"q": "values", "k": "values", "v": "values", **KINDS}
 _PLAIN = (Tensor, torch.nn.Parameter)
 # TorchScript is being removed.
 _is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
@@ -36,6 +35,8 @@ class Options(TypedDict, total=False):
     tail_mask: Tensor | None
     alibi_slopes: Tensor | None
     sinks: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
     causal: bool | None
     query_offset: int | None
     window_left: int | None
@@ -48,6 +49,8 @@ class Options(TypedDict, total=False):
     splits: int | None
     schedule: str | None
     kernel: str | None
+    k_type: str | None
+    v_type: str | None
 
 
 @overload
@@ -85,6 +88,8 @@ def attention(
     heads before length with `layout="bhsd"`. `causal` puts the last query on the last key, unless
     `query_offset` is given. `return_lse` adds the logarithm of each softmax denominator:
     float32 `[batch, heads, length]`, or `[heads, total]` for packed queries.
+
+    `k` and `v` may be `float8_e4m3fn`, or `uint8` with `k_type` and `v_type` "q8_0" or "q4_0".
     """
     if layout not in ("bshd", "bhsd"):
         raise ValueError(f"layout is {layout!r}, but must be 'bshd' or 'bhsd'")
@@ -111,16 +116,16 @@ def check_tensor(name: str, value: object) -> None:
         raise NotImplementedError(f"{name} is nested or sparse, but waveattn needs it dense")
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, optional: Mapping[str, Any], heads_first: bool, wants_lse: bool
-) -> tuple[Tensor, Any]:
-    """Returns `out`, and `lse` if it is wanted."""
+def sort_arguments(
+    kinds: Mapping[str, str], required: Mapping[str, Any], optional: Mapping[str, Any]
+) -> tuple[dict[str, Tensor], dict[str, Any], bool]:
+    """Returns the tensors, the options, and whether the call can bypass PyTorch's dispatcher."""
     options: dict[str, Any] = {}
     tensors, is_plain = {}, not _is_traced()
-    for name, value in (("q", q), ("k", k), ("v", v), *optional.items()):
-        kind = _KINDS.get(name)
+    for name, value in (*required.items(), *optional.items()):
+        kind = kinds.get(name)
         if kind is None:
-            raise TypeError(f"there is no option named {name}, only {', '.join(KINDS)}")
+            raise TypeError(f"there is no option named {name}, only {', '.join(kinds)}")
         if value is None and name in optional:
             continue
         if kind in TENSOR_KINDS:
@@ -138,7 +143,14 @@ def attend(
             raise TypeError(f"{name} is a {type(value).__name__}, but must be a plain value")
     if forward_ad._current_level >= 0:
         raise NotImplementedError("waveattn has no forward-mode derivative")
+    return tensors, options, is_plain
 
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, optional: Mapping[str, Any], heads_first: bool, wants_lse: bool
+) -> tuple[Tensor, Any]:
+    """Returns `out`, and `lse` if it is wanted."""
+    tensors, options, is_plain = sort_arguments(KINDS, {"q": q, "k": k, "v": v}, optional)
     device_type = "cuda" if q.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._append import append
 from ._attention import attend, check_tensor, refuse_dropout
+from ._operator import BLOCK_BYTES
 
 _INDICES = (torch.int32, torch.int64)
 
@@ -86,7 +88,11 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
-    """Writes `k` and `v` into the cache at `cache_seqlens`, and attends to what it then holds."""
+    """Writes `k` and `v` into the cache at `cache_seqlens`, and attends to what it then holds.
+
+    A cache may also be `float8_e4m3fn`, or ggml's q8_0 or q4_0 blocks as `uint8`. On a GPU, a token
+    that has no place in it is dropped, and counted in `dropped_tokens`.
+    """
     options = _options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     batch = _expect("q", q, [None] * 4, q).shape[0]
     _expect("k_cache", k_cache, [None] * 4, q)
@@ -98,8 +104,8 @@ def flash_attn_with_kvcache(
     if k is None and (v is not None or rotary_cos is not None or rotary_sin is not None):
         raise ValueError("v, rotary_cos and rotary_sin are for new keys, but k is None")
     if k is not None:
-        k = _expect("k", k, [batch, None, *k_cache.shape[2:]], q, (k_cache.dtype,))
-        v = _expect("v", v, [batch, k.shape[1], *v_cache.shape[2:]], q, (v_cache.dtype,))
+        k = _expect("k", k, [batch, None, k_cache.shape[2], q.shape[3]], q)
+        v = _expect("v", v, [*k.shape[:3], None], q)
 
     # A cache's rows are pages as long as the cache, and each sequence has one.
     table = block_table
@@ -118,23 +124,27 @@ def flash_attn_with_kvcache(
     if lengths is not None:
         _expect("cache_seqlens", lengths, [batch], q, _INDICES)
 
+    types = {
+        "k_type": _block_type("k_cache", k_cache, q.shape[-1]),
+        "v_type": _block_type("v_cache", v_cache, (q if v is None else v).shape[-1]),
+    }
     if k is not None and v is not None and lengths is not None:
         _check_range("cache_seqlens", lengths, room - k.shape[1])
-        positions = _positions(lengths, k.shape[1])
+        places: dict[str, Any] = {"cache_lens": lengths, "block_table": table, **types}
         if rotary_cos is not None or rotary_sin is not None:
-            cos = _expect("rotary_cos", rotary_cos, [None, None], q)
-            sin = _expect("rotary_sin", rotary_sin, list(cos.shape), q)
+            places.update(rotary_cos=rotary_cos, rotary_sin=rotary_sin, q=q)
+            q = places["q_out"] = q.new_empty(q.shape)
             # With no mask, FlashAttention turns every query as if it were the first.
-            is_ordered = causal or max(window_size) >= 0
-            turns = _positions(lengths, q.shape[1] if is_ordered else 1)
-            q = _rotate(q, cos, sin, turns, rotary_interleaved)
-            k = _rotate(k, cos, sin, positions, rotary_interleaved)
-        _append((k_cache, v_cache), (k, v), table, positions)
-        lengths = lengths + k.shape[1]
+            if not causal and max(window_size) < 0:
+                places["q_positions"] = lengths[:, None].expand(q.shape[:2])
+        lengths = q.new_empty(batch, dtype=torch.int32)
+        append(
+            k, v, k_cache, v_cache, new_lens=lengths, interleaved=bool(rotary_interleaved), **places
+        )
 
     if cache_leftpad is not None:
         options["kv_starts"] = _expect("cache_leftpad", cache_leftpad, [batch], q, _INDICES)
-    options.update(kv_lens=lengths, block_table=table, splits=num_splits or None)
+    options.update(kv_lens=lengths, block_table=table, splits=num_splits or None, **types)
     out, lse = attend(q, k_cache, v_cache, options, False, return_softmax_lse)
     return (out, lse) if return_softmax_lse else out
 
@@ -158,44 +168,23 @@ def _options(
     }
 
 
-def _positions(starts: Tensor, count: int) -> Tensor:
-    return starts[:, None] + torch.arange(count, device=starts.device)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    half = cos.shape[1]
-    if 2 * half > x.shape[-1]:
-        raise ValueError(f"rotary_cos turns {2 * half} values, but a head has {x.shape[-1]}")
-    _check_range("a position in rotary_cos", positions, cos.shape[0] - 1)
-    cos, sin = cos[positions][:, :, None].float(), sin[positions][:, :, None].float()
-    pairs, axis = ((half, 2), -1) if interleaved else ((2, half), -2)
-    a, b = x[..., : 2 * half].unflatten(-1, pairs).unbind(axis)
-    turned = torch.stack((a * cos - b * sin, a * sin + b * cos), axis).flatten(-2)
-    return torch.cat((turned.to(x.dtype), x[..., 2 * half :]), -1)
-
-
-def _append(
-    caches: tuple[Tensor, Tensor],
-    tokens: tuple[Tensor, Tensor],
-    table: Tensor | None,
-    positions: Tensor,
-) -> None:
-    count, size = caches[0].shape[:2]
-    if table is None:
-        pages = torch.arange(positions.shape[0], device=positions.device)[:, None]
-    else:
-        pages, positions = table.gather(1, positions // size), positions % size
-    _check_range("the cache's row or page for a new key", pages, count - 1)
-    # PyTorch would count a negative index from the end, but refuses one that is too large.
-    pages = pages.where((pages | positions) >= 0, count)
-    for cache, new in zip(caches, tokens, strict=True):
-        cache[pages, positions] = new
+def _block_type(name: str, cache: Tensor, head_dim: int) -> str | None:
+    """FlashAttention has no argument for it, but a row's bytes tell the types apart."""
+    if cache.dtype is not torch.uint8:
+        return None
+    for block_type, block_bytes in BLOCK_BYTES.items():
+        if cache.shape[-1] * 32 == head_dim * block_bytes:
+            return block_type
+    raise ValueError(
+        f"{name} is uint8 and {cache.shape[-1]} wide, but that is neither q8_0 nor q4_0 for heads "
+        f"of {head_dim}"
+    )
 
 
 def _expect(
     name: str, tensor: Any, shape: list[Any], q: Tensor, dtypes: tuple[torch.dtype, ...] = ()
 ) -> Tensor:
-    """Checks what PyTorch's indexing would broadcast, or refuse without a name. None is any."""
+    """Checks a tensor before the cache is written, under its name here. None is any extent."""
     check_tensor(name, tensor)
     pairs = zip(tensor.shape, shape, strict=False)
     if tensor.dim() != len(shape) or any(n is not None and own != n for own, n in pairs):

@@ -3,6 +3,7 @@
 import functools
 import os
 import threading
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ MOST_PLANS = 1024
 _Place = tuple[torch.device, int, int]
 
 _latest = threading.local()
+# Each GPU's counts for `dropped_tokens`. Outgrown ones stay, since a graph may still add to them.
+_dropped: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
 
 # The private function saves making a Stream object at each call.
 _gpu_stream = getattr(
@@ -54,6 +57,10 @@ def _open(place: _Place) -> _native.Device:
 
 def _type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def _located(tensor: Tensor) -> tuple[int, tuple[str, Sequence[int], Sequence[int]]]:
+    return tensor.data_ptr(), (_type_name(tensor.dtype), tensor.shape, tensor.stride())
 
 
 def _swapped(axes: Sequence[int]) -> tuple[int, ...]:
@@ -137,12 +144,35 @@ def launch(
 
 def merge(*parts: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """Combines the `(out, lse)` of the same queries over separate keys, all on one device."""
-
-    def located(tensor: Tensor) -> tuple[int, tuple[str, Sequence[int], Sequence[int]]]:
-        return tensor.data_ptr(), (_type_name(tensor.dtype), tensor.shape, tensor.stride())
-
     out, lse = map(torch.empty_like, parts[0])
     place, stream = _place_and_stream(out)
-    given = [(located(part[0]), located(part[1])) for part in parts]
-    _open(place).merge(stream, given, (located(out), located(lse)))
+    given = [(_located(part[0]), _located(part[1])) for part in parts]
+    _open(place).merge(stream, given, (_located(out), _located(lse)))
     return out, lse
+
+
+def launch_append(tensors: Mapping[str, Tensor], options: Mapping[str, Any]) -> None:
+    k = tensors["k"]
+    place, stream = _place_and_stream(k)
+    located = {}
+    for name, tensor in tensors.items():
+        if tensor.device != place[0]:
+            raise ValueError(f"{name} is on {tensor.device}, but k is on {place[0]}")
+        located[name] = _located(tensor)
+    if k.is_cuda and "overflow" not in tensors:
+        offsets = tensors.get("cu_seqlens")
+        dense_batch = k.shape[0] if k.dim() == 4 else 1
+        batch = dense_batch if offsets is None else max(offsets.numel() - 1, 0)
+        counters = _dropped[place[0]]
+        if not counters or counters[-1].numel() < batch:
+            counters.append(k.new_zeros(max(2 * batch, 4096), dtype=torch.int32))
+        located["overflow"] = counters[-1].data_ptr(), ("int32", (batch,), (1,))
+    _open(place).append(stream, located, list(options.items()))
+
+
+def dropped_tokens() -> int:
+    """How many tokens this process has appended on a GPU, with no `overflow` of their own, that had
+    no place in their cache. It waits for the GPUs. On the CPU such an append raises instead."""
+    for device in _dropped:
+        torch.cuda.synchronize(device)
+    return sum(int(counter.sum()) for counters in _dropped.values() for counter in counters)

@@ -1,8 +1,9 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 __version__: str
 ARGUMENTS: list[tuple[str, str]]
+APPEND_ARGUMENTS: list[tuple[str, str]]
 
 _Described: TypeAlias = tuple[str, Sequence[int], Sequence[int]]
 _Located: TypeAlias = tuple[int, _Described]
@@ -14,6 +15,9 @@ class Device:
         stream: int,
         parts: Sequence[tuple[_Located, _Located]],
         merged: tuple[_Located, _Located],
+    ) -> None: ...
+    def append(
+        self, stream: int, tensors: Mapping[str, _Located], options: Sequence[tuple[str, object]]
     ) -> None: ...
 
 class Plan:
