@@ -8,7 +8,7 @@ use candle_core::{
 };
 use waveattn::{Inputs, Options, Tensor as View};
 
-use crate::convert::{FLOATS, expect_dtype};
+use crate::convert::{FLOATS, STORED, expect_dtype};
 
 thread_local! {
     pub(crate) static LAST_KERNEL: Cell<Option<&'static str>> = const { Cell::new(None) };
@@ -96,9 +96,9 @@ impl Call {
     }
 
     pub fn run(self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        let floats = [("q", q), ("k", k), ("v", v)].map(|(name, tensor)| ((name, FLOATS), tensor));
+        let qkv = [(("q", FLOATS), q), (("k", STORED), k), (("v", STORED), v)];
         let extras = (self.extras.iter()).map(|(extra, tensor)| (extra.describe(), tensor));
-        for ((name, dtypes), tensor) in floats.into_iter().chain(extras) {
+        for ((name, dtypes), tensor) in qkv.into_iter().chain(extras) {
             expect_dtype(name, tensor.dtype(), dtypes)?;
             let (own, needed) = (tensor.device().location(), q.device().location());
             if own != needed {

@@ -10,8 +10,23 @@ pub(crate) fn dtype(name: &str, dtype: DType) -> Result<waveattn::DType> {
         DType::BF16 => waveattn::DType::Bf16,
         DType::F32 => waveattn::DType::F32,
         DType::I32 | DType::U32 => waveattn::DType::I32,
+        DType::F8E4M3 => waveattn::DType::F8E4M3,
         _ => return Err(unreadable(name, dtype)),
     })
+}
+
+/// The same for a tensor of any type. The width of one of bytes says which blocks they are.
+pub(crate) fn stored_dtype(name: &str, own: DType, layout: &Layout) -> Result<waveattn::DType> {
+    use waveattn::DType::{Q4_0, Q8_0};
+    let width = layout.dims().last().copied().unwrap_or(0);
+    match (own, Q8_0.head_dim_of(width), Q4_0.head_dim_of(width)) {
+        (DType::U8, Some(_), None) => Ok(Q8_0),
+        (DType::U8, None, Some(_)) => Ok(Q4_0),
+        (DType::U8, ..) => bail!(
+            "{name} is u8 and {width} wide, but must be a multiple of just one of 34 (q8_0) and 18 (q4_0)"
+        ),
+        _ => dtype(name, own),
+    }
 }
 
 pub(crate) fn unreadable(name: &str, dtype: DType) -> Error {
@@ -26,6 +41,13 @@ pub(crate) fn outside(name: &str, layout: &Layout, stored: usize) -> Error {
 }
 
 pub(crate) const FLOATS: &[DType] = &[DType::F16, DType::BF16, DType::F32];
+pub(crate) const STORED: &[DType] = &[
+    DType::F16,
+    DType::BF16,
+    DType::F32,
+    DType::F8E4M3,
+    DType::U8,
+];
 
 pub(crate) fn expect_dtype(name: &str, dtype: DType, allowed: &[DType]) -> Result<()> {
     if !allowed.contains(&dtype) {

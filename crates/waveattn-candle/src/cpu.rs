@@ -7,7 +7,7 @@ use waveattn::ndarray::{ArrayView, ArrayViewMut, IxDyn, ShapeBuilder};
 use waveattn::{Device, Element, Inputs, Options, Outputs, Tensor as View};
 
 use crate::call::{Call, LAST_KERNEL, Operand};
-use crate::convert::{function_error, outside, unreadable};
+use crate::convert::{function_error, outside, stored_dtype, unreadable};
 
 pub(crate) fn attend(
     call: &Call,
@@ -62,12 +62,19 @@ fn on_host(storage: &Storage) -> Option<&CpuStorage> {
 }
 
 fn view<'a>(name: &str, (storage, layout): Operand<'a, CpuStorage>) -> Result<View<'a>> {
+    let quantised = |bytes: &'a [u8]| {
+        let dtype = stored_dtype(name, storage.dtype(), layout)?;
+        (strided(name, bytes, layout)?.with_dtype(dtype)).map_err(function_error)
+    };
     match storage {
         CpuStorage::F16(elements) => strided(name, elements, layout),
         CpuStorage::BF16(elements) => strided(name, elements, layout),
         CpuStorage::F32(elements) => strided(name, elements, layout),
         CpuStorage::I32(elements) => strided(name, elements, layout),
         CpuStorage::U32(elements) => strided::<i32>(name, bytemuck::cast_slice(elements), layout),
+        CpuStorage::U8(bytes) => quantised(bytes),
+        // SAFETY: a code is one byte.
+        CpuStorage::F8E4M3(codes) => quantised(unsafe { codes.align_to().1 }),
         _ => Err(unreadable(name, storage.dtype())),
     }
 }

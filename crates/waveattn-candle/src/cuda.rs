@@ -78,12 +78,14 @@ impl<'a> Loans<'a> {
             CudaStorageSlice::F32(slice) => self.address_and_length(slice),
             CudaStorageSlice::I32(slice) => self.address_and_length(slice),
             CudaStorageSlice::U32(slice) => self.address_and_length(slice),
+            CudaStorageSlice::U8(slice) => self.address_and_length(slice),
+            CudaStorageSlice::F8E4M3(slice) => self.address_and_length(slice),
             _ => return Err(unreadable(name, storage.dtype())),
         };
         if !lies_within(layout, stored) {
             return Err(outside(name, layout, stored));
         }
-        let dtype = convert::dtype(name, storage.dtype())?;
+        let dtype = convert::stored_dtype(name, storage.dtype(), layout)?;
         let strides: Vec<isize> = layout.stride().iter().map(|&step| step as isize).collect();
         let first = pointer(address).wrapping_byte_add(layout.start_offset() * dtype.size());
         let layout = waveattn::Layout::strided(dtype, layout.dims(), &strides);

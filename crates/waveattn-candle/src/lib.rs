@@ -20,7 +20,8 @@
 //!
 //! | Argument | Is |
 //! |---|---|
-//! | `q`, `k`, `v` | Of one type, with heads and head size as their last two axes. `k`'s heads divide `q`'s. The result has `q`'s shape, but is as wide as `v` |
+//! | `q`, `k`, `v` | With heads and head size as their last two axes. `k`'s heads divide `q`'s. The result has `q`'s shape, but is as wide as `v` |
+//! | Their types | One float type, or an `f32` `q` beside 16 bits. `k` and `v` may each be [quantised](waveattn::quantised) instead: `F8E4M3` with a scale of 1, or `u8` with 34 (`q8_0`) or 18 (`q4_0`) bytes for each 32 values |
 //! | `softmax_scale` | The factor of each dot product, usually `1 / sqrt(head size)` |
 //! | `causal` | Hides the keys after a query's position. A sequence's last query stands on its last key |
 //! | `window_size_left`, `window_size_right` | How many keys a query sees before and after its position, or `None` for all. `Some(0)` on the right is causal |

@@ -93,17 +93,36 @@ impl Llama {
             end <= most,
             "the text has {end} tokens, but the model takes {most}"
         );
+        let [cos, sin] = &self.rotation(position..end)?;
+        let mut logits = self.logits(tokens, &[tokens.len() as u32 - 1], |layer, q, k, v| {
+            attention.forward(layer, &rope_thd(q, cos, sin)?, &rope_thd(k, cos, sin)?, v)
+        })?;
+        Ok(logits.remove(0))
+    }
+
+    /// The logits after each of the `wanted` rows of `tokens`. `attend` gets a layer's number, and its
+    /// q, k and v as `[1, tokens, heads, head size]`, which it has yet to turn.
+    pub fn logits(
+        &self,
+        tokens: &[u32],
+        wanted: &[u32],
+        mut attend: impl FnMut(usize, &Tensor, &Tensor, &Tensor) -> Result<Tensor>,
+    ) -> Result<Vec<Vec<f32>>> {
         let device = self.embedding.embeddings().device();
-        let mut x = self
-            .embedding
-            .forward(&Tensor::new(tokens, device)?.unsqueeze(0)?)?;
-        let rotation = self.rotation(position..end)?;
+        let mut x = (self.embedding).forward(&Tensor::new(tokens, device)?.unsqueeze(0)?)?;
         for (index, layer) in self.layers.iter().enumerate() {
-            x = layer.forward(&x, &rotation, |q, k, v| attention.forward(index, q, k, v))?;
+            x = layer.forward(&x, self.config.head_size(), |q, k, v| {
+                attend(index, q, k, v)
+            })?;
         }
-        let last = x.narrow(1, tokens.len() - 1, 1)?.contiguous()?;
-        let logits = last.apply(&self.norm)?.apply(&self.head)?;
-        Ok(logits.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?)
+        if wanted.is_empty() {
+            return Ok(Vec::new());
+        }
+        let rows = x
+            .squeeze(0)?
+            .index_select(&Tensor::new(wanted, device)?, 0)?;
+        let logits = rows.apply(&self.norm)?.apply(&self.head)?;
+        Ok(logits.to_dtype(DType::F32)?.to_vec2()?)
     }
 
     /// Shows `emit` each likeliest next token and its logits, until it breaks.
@@ -129,7 +148,7 @@ impl Llama {
     }
 
     /// The cosines and sines of the rotary embedding.
-    fn rotation(&self, positions: std::ops::Range<usize>) -> Result<[Tensor; 2]> {
+    pub fn rotation(&self, positions: std::ops::Range<usize>) -> Result<[Tensor; 2]> {
         let (pairs, like) = (self.config.head_size() / 2, self.embedding.embeddings());
         let frequency = |pair| self.config.rope_theta.powf(-(pair as f64) / pairs as f64);
         let shape = (positions.len(), pairs);
@@ -183,19 +202,18 @@ impl Layer {
     fn forward(
         &self,
         x: &Tensor,
-        [cos, sin]: &[Tensor; 2],
+        head_size: usize,
         attend: impl FnOnce(&Tensor, &Tensor, &Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let (tokens, pairs) = cos.dims2()?;
+        let tokens = x.dim(1)?;
         let normed = x.apply(&self.attention_norm)?;
         let heads = |projection: &Linear| {
             normed
                 .apply(projection)?
-                .reshape((1, tokens, (), 2 * pairs))
+                .reshape((1, tokens, (), head_size))
         };
-        let q = rope_thd(&heads(&self.q)?, cos, sin)?;
-        let k = rope_thd(&heads(&self.k)?, cos, sin)?;
-        let attended = attend(&q, &k, &heads(&self.v)?)?.reshape((1, tokens, ()))?;
+        let (q, k, v) = (heads(&self.q)?, heads(&self.k)?, heads(&self.v)?);
+        let attended = attend(&q, &k, &v)?.reshape((1, tokens, ()))?;
         let x = (x + attended.apply(&self.out)?)?;
 
         let normed = x.apply(&self.mlp_norm)?;

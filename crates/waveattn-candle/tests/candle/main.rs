@@ -10,12 +10,18 @@ mod cached;
 mod checkpoint;
 #[path = "../../../../tests/common/mod.rs"]
 mod common;
+mod engine;
 mod functions;
 #[path = "../../examples/generate/llama.rs"]
 mod llama;
 #[path = "../../examples/common/matmul_attention.rs"]
 mod matmul_attention;
 mod models;
+mod quantised;
+#[path = "../../examples/engine/runner.rs"]
+mod runner;
+#[path = "../../examples/engine/scheduler.rs"]
+mod scheduler;
 mod support;
 
 use anyhow::Result;
@@ -40,9 +46,12 @@ fn main() {
     for id in common::devices() {
         if !matches!(id, DeviceId::Hip(_)) {
             all.extend(trials(id, functions::TESTS));
+            all.extend(trials(id, quantised::FUNCTION_TESTS));
         }
         all.extend(trials(id, cached::TESTS));
+        all.extend(trials(id, quantised::CACHE_TESTS));
         all.extend(trials(id, models::TESTS));
+        all.extend(trials(id, engine::TESTS));
         #[cfg(feature = "generate")]
         all.extend(trials(id, models::PRETRAINED_TESTS));
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::DType;
+use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
 use fastrand::Rng;
 use waveattn::DeviceId;
@@ -17,7 +17,7 @@ use crate::support::{Place, random};
 pub const TESTS: &[Test] = &[("a_random_llama_decodes_as_with_candle", random_llama)];
 
 /// Each token that greedy decoding chose, with its logits.
-type Steps = Vec<(u32, Vec<f32>)>;
+pub type Steps = Vec<(u32, Vec<f32>)>;
 
 fn decode(
     place: &Place,
@@ -46,7 +46,7 @@ fn decode(
 
 /// Runs the same text with candle's attention. Every token must be candle's choice or a near-tie
 /// with it, and all the logits must be close.
-fn compare(model: &Llama, dtype: DType, prompt: &[u32], steps: &Steps) -> Result<()> {
+pub fn compare(model: &Llama, dtype: DType, prompt: &[u32], steps: &Steps) -> Result<()> {
     // As a share of the logits' standard deviation. Rounding errors grow through the layers, so
     // this is 8 of the accuracy rule's `eps`.
     let tolerance = 8.0
@@ -88,7 +88,7 @@ fn root_mean_square(values: impl ExactSizeIterator<Item = f32>) -> f32 {
     (values.map(|value| value * value).sum::<f32>() / count).sqrt()
 }
 
-fn seeded_llama(place: &Place, dtype: DType) -> Result<Llama> {
+pub fn seeded_llama(device: &Device, dtype: DType) -> Result<Llama> {
     let (vocabulary, width, heads, kv_heads, head_size) = (200, 96, 4, 2, 64);
     let config = Config {
         model_type: "llama".into(),
@@ -106,7 +106,7 @@ fn seeded_llama(place: &Place, dtype: DType) -> Result<Llama> {
     };
     let (rng, mut weights) = (&mut Rng::with_seed(7), HashMap::new());
     let mut add = |name: &str, shape: &[usize], scale: f64, centre: f64| -> Result<()> {
-        let values = random(rng, shape, DType::F32, &candle_core::Device::Cpu)?;
+        let values = random(rng, shape, DType::F32, &Device::Cpu)?;
         weights.insert(format!("{name}.weight"), values.affine(scale, centre)?);
         Ok(())
     };
@@ -139,11 +139,8 @@ fn seeded_llama(place: &Place, dtype: DType) -> Result<Llama> {
             add(&name(projection), &[width, width], unit, 0.0)?;
         }
     }
-    let dtype = model_dtype(&place.tensors, dtype);
-    Llama::load(
-        config,
-        &VarBuilder::from_tensors(weights, dtype, &place.tensors),
-    )
+    let dtype = model_dtype(device, dtype);
+    Llama::load(config, &VarBuilder::from_tensors(weights, dtype, device))
 }
 
 fn random_llama(place: &Place) -> Result<()> {
@@ -152,7 +149,7 @@ fn random_llama(place: &Place) -> Result<()> {
         .take(150)
         .collect();
     for &dtype in place.dtypes() {
-        let model = seeded_llama(place, dtype)?;
+        let model = seeded_llama(&place.tensors, dtype)?;
         let steps = decode(place, &model, dtype, &prompt, 24)?;
         compare(&model, dtype, &prompt, &steps).context(dtype.as_str())?;
 

@@ -18,7 +18,9 @@ pub struct Place {
 impl Place {
     pub fn new(device: &waveattn::Device) -> Result<Place> {
         let tensors = match device.id() {
-            DeviceId::Cuda(ordinal) => Device::new_cuda(ordinal as usize)?,
+            DeviceId::Cuda(ordinal) if cfg!(feature = "cuda") => {
+                Device::new_cuda(ordinal as usize)?
+            }
             _ => Device::Cpu,
         };
         Ok(Place {
@@ -39,7 +41,7 @@ impl Place {
         let prefixes: &[&str] = match self.attention.id() {
             DeviceId::Cpu => &["cpu-"],
             DeviceId::Hip(_) => &["minimal-", "decode-"],
-            _ => &["prefill-", "decode-", "general-"],
+            _ => &["prefill-", "decode-", "general-", "masked-", "mixed-"],
         };
         let kernel = last_kernel().unwrap_or("no kernel");
         ensure!(
