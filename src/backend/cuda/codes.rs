@@ -145,10 +145,13 @@ pub fn rings(
 ) -> ([CodeLayout; 2], u32) {
     let mut rings = sides.map(|codes| codes.map(|codes| codes.layout(uses_tma, variant.tile_keys)));
     let stage_bytes: i32 = rings.iter().flatten().map(|ring| ring.slot_bytes).sum();
+    if stage_bytes == 0 {
+        return Default::default();
+    }
     // A lane whose columns lie past the head's end reads all the same.
     let slack = 2 * variant.head_dim.min(256);
-    let most = (variant.code_bytes - slack) as i32 / stage_bytes.max(1);
-    let stages = (BEST_RING_BYTES / stage_bytes.max(1))
+    let most = (variant.code_bytes - slack) as i32 / stage_bytes;
+    let stages = (BEST_RING_BYTES / stage_bytes)
         .clamp(2, MOST_CODE_STAGES as i32)
         .min(most);
     assert!(stages > 0, "each kernel has room for its widest rows");
@@ -157,10 +160,7 @@ pub fn rings(
         (ring.offset, ring.stages) = (end, stages);
         end += stages * ring.slot_bytes;
     }
-    (
-        rings.map(Option::unwrap_or_default),
-        end as u32 + if end == 0 { 0 } else { slack },
-    )
+    (rings.map(Option::unwrap_or_default), end as u32 + slack)
 }
 
 #[cfg(test)]
@@ -219,8 +219,13 @@ mod tests {
 
     #[test]
     fn every_kernel_has_room_for_its_widest_rows() {
-        for variant in TABLE.iter().filter(|k| k.is_mixed).map(|k| &k.variant) {
+        for variant in TABLE.iter().map(|k| &k.variant) {
             for (dtype, address) in [(DType::Q8_0, 2), (DType::F8E4M3, 8), (DType::F16, 0)] {
+                let dtype = if variant.is_mixed() {
+                    dtype
+                } else {
+                    DType::F16
+                };
                 let sides = [variant.head_dim, variant.head_dim_v]
                     .map(|size| codes(dtype, size, address, [4096, 1 << 15, 1 << 21], variant));
                 assert!(rings(sides, false, variant).1 <= variant.code_bytes);
