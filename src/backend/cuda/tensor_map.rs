@@ -12,7 +12,18 @@ use crate::kernels::hopper::PANEL_COLUMNS;
 pub const ELEMENT_BYTES: i64 = 2;
 pub const ALIGNMENT: i64 = 16;
 const STRIDE_LIMIT: i64 = 1 << 40;
-const SWIZZLED: sys::CUtensorMapSwizzle = sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B;
+
+/// How a box is laid out in shared memory, and how much the L2 cache fetches for a miss.
+type Form = (sys::CUtensorMapSwizzle, sys::CUtensorMapL2promotion);
+const SWIZZLED: Form = (
+    sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+    sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+);
+/// Rows of codes are short, and other blocks are about to read the heads beside them.
+const CODES: Form = (
+    sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+    sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+);
 
 /// A `CUtensorMap`, whose alignment differs between releases of the bindings.
 #[derive(Clone, Copy, Default)]
@@ -134,9 +145,8 @@ impl Source {
 
     /// Maps whose boxes are plain rows, as a `CodeRing` has them.
     pub fn encode_codes(&self, context: &Hopper, pitch: u32, tokens: u32) -> Result<PanelMaps> {
-        let plain = sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_NONE;
         let whole =
-            self.encode_box(context, [pitch / ELEMENT_BYTES as u32, 1, tokens, 1], plain)?;
+            self.encode_box(context, [pitch / ELEMENT_BYTES as u32, 1, tokens, 1], CODES)?;
         Ok(PanelMaps { whole, last: whole })
     }
 
@@ -144,7 +154,7 @@ impl Source {
         &self,
         context: &Hopper,
         box_extents: [u32; 4],
-        swizzle: sys::CUtensorMapSwizzle,
+        (swizzle, promotion): Form,
     ) -> Result<TensorMap> {
         let mut map = TensorMap::default();
         let extents = self.extents.map(|extent| extent as u64);
@@ -170,7 +180,7 @@ impl Source {
                     steps.as_ptr(),
                     sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                     swizzle,
-                    sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                    promotion,
                     sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
                 )
             )
