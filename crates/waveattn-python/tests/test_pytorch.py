@@ -141,7 +141,7 @@ def test_a_negative_index_that_the_host_cannot_read_writes_nowhere(row, length, 
     x, caches = torch.ones(1, 1, 2, 8), torch.zeros(2, 1, 4, 2, 8)
     step = torch.compile(waveattn.flash_attn_with_kvcache, fullgraph=True, backend="eager")
     rows = {"cache_batch_idx": torch.tensor([row])} if row else {}
-    with pytest.raises(IndexError):
+    with pytest.raises(ValueError, match=r"(block_table\[0\]|cache_lens)\[0\] is -1"):
         step(x, *caches, x, x, cache_seqlens=torch.tensor([length]), **rows)
     assert not caches.any()
 
