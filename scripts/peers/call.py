@@ -64,16 +64,19 @@ class Call:
         return k, self.store(self.v, count, room, places)
 
     @functools.cached_property
+    def padded_q(self) -> Any:
+        queries = self.within(self.lens_q, self.shape.len_q).nonzero(as_tuple=True)
+        return self.store(self.q, self.shape.batch, self.shape.len_q, queries)
+
+    @functools.cached_property
     def padded(self) -> tuple[Any, Any, Any]:
         """Q, K and V as [batch, heads, length, head size]."""
         shape = self.shape
         elements = shape.batch * shape.heads_kv * shape.len_k * shape.head_dim
         if shape.variation.lengths and elements >= MOST_PADDED_ELEMENTS:
             raise MemoryError(f"K would be padded to {elements} elements")
-        queries = self.within(self.lens_q, shape.len_q).nonzero(as_tuple=True)
         keys = self.within(self.lens_k, shape.len_k).nonzero(as_tuple=True)
-        q = self.store(self.q, shape.batch, shape.len_q, queries)
-        return q, *self.store_keys(shape.batch, shape.len_k, keys)
+        return self.padded_q, *self.store_keys(shape.batch, shape.len_k, keys)
 
     def paged(self, size: int) -> tuple[Any, Any, Any, Any]:
         """K and V as shuffled [pages, heads, size, head size], their table, and its used slots."""
@@ -88,27 +91,32 @@ class Call:
         """The name of a variant that has no pages."""
         return f"{variant}+unpaged" if self.shape.page_size else variant
 
-    # The next three take tensors of indices. Each result varies along as few of them as it can.
+    # The next four take tensors of indices. Each result varies along as few of them as it can.
 
     def behind(self, b: Any, i: Any, j: Any) -> Any:
         if self.shape.variation.lengths:
             return i + (self.lens_k[b] - self.lens_q[b]) - j
         return i + (self.shape.len_k - self.shape.len_q) - j
 
+    def mask_keeps(self, b: Any, i: Any, j: Any) -> Any:
+        shape = self.shape
+        match shape.variation.mask:
+            case "padding":
+                return j < shape.unpadded(b)
+            case "documents":
+                return j // div_ceil(shape.len_k, DOCUMENTS) == i * DOCUMENTS // shape.len_q
+            case "blocks":
+                return j // BLOCK % SPARSITY == i // BLOCK % SPARSITY
+        return j >= 0
+
     def keeps(self, b: Any, _h: Any, i: Any, j: Any) -> Any:
-        shape, keep = self.shape, j >= 0
+        shape, keep = self.shape, self.mask_keeps(b, i, j)
         if shape.variation.lengths:
             keep = keep & (j < self.lens_k[b]) & (i < self.lens_q[b])
         if shape.causal:
             keep = keep & (self.behind(b, i, j) >= 0)
         if shape.window_left is not None:
             keep = keep & (self.behind(b, i, j) <= shape.window_left)
-        if shape.variation.mask == "padding":
-            keep = keep & (j < shape.unpadded(b))
-        elif shape.variation.mask == "documents":
-            keep = keep & (j // div_ceil(shape.len_k, DOCUMENTS) == i * DOCUMENTS // shape.len_q)
-        elif shape.variation.mask == "blocks":
-            keep = keep & (j // BLOCK % SPARSITY == i // BLOCK % SPARSITY)
         return keep
 
     def modify(self, score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
