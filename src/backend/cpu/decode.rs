@@ -21,13 +21,15 @@ use crate::kernels::args::AttentionArgs;
 pub(super) const MAX_DECODE_ROWS: usize = 24;
 
 const TILE_KEYS: usize = 64;
+/// So many queries share each vector of K or V that is loaded and converted.
+const GROUP_QUERIES: usize = 4;
 
 /// Calls a product with its type and its number of queries as constants.
 macro_rules! specialize {
     ($product:ident, $dtype:expr, $queries:expr, $($argument:expr),*) => {
         with_format!($dtype, T => match $queries {
-            4 if S::REGISTER_QUERIES >= 4 => $product::<S, T, 4>($($argument),*),
-            3 if S::REGISTER_QUERIES >= 3 => $product::<S, T, 3>($($argument),*),
+            4 => $product::<S, T, 4>($($argument),*),
+            3 => $product::<S, T, 3>($($argument),*),
             2 => $product::<S, T, 2>($($argument),*),
             _ => $product::<S, T, 1>($($argument),*),
         })
@@ -142,10 +144,10 @@ impl<S: Simd> Decode<'_, S> {
         }
     }
 
-    /// Groups of rows that fit the registers, as equal as they can be.
+    /// Groups of rows, as equal as they can be.
     fn groups(&self) -> impl Iterator<Item = Range<usize>> + use<S> {
         let rows = self.block.rows.len();
-        let size = rows.div_ceil(rows.div_ceil(S::REGISTER_QUERIES));
+        let size = rows.div_ceil(rows.div_ceil(GROUP_QUERIES));
         (0..rows)
             .step_by(size)
             .map(move |start| start..rows.min(start + size))
@@ -306,6 +308,11 @@ fn prefetch_row(tile: Option<HeadTile<'_>>, key: usize) {
     }
 }
 
+/// How many sums each of a group's queries has in registers at a time.
+const fn breadth<S: Simd>(queries: usize) -> usize {
+    if queries <= S::REGISTER_QUERIES { 4 } else { 2 }
+}
+
 /// The dot products of `QUERIES` queries with a tile of keys, four keys at a time.
 fn dot_keys<S: Simd, T: Format, const QUERIES: usize>(
     simd: S,
@@ -330,16 +337,22 @@ fn dot_keys<S: Simd, T: Format, const QUERIES: usize>(
             }
             let mut sums = [[simd.splat(0.0); 4]; QUERIES];
             let (span, span_bytes) = span::<S, T>();
-            for number in 0..k.head_dim() / span {
-                let (q, offset) = (q.wrapping_add(number * span), number * span_bytes);
-                for start in (0..span / S::LANES).map(|vector| vector * S::LANES) {
-                    for (i, &row) in rows.iter().enumerate() {
-                        // SAFETY: the key is whole spans of this type, and this is one of them.
-                        let key = unsafe { load::<S, T>(simd, row.add(offset), start, k.scale()) };
-                        for (query, sums) in sums.iter_mut().enumerate() {
-                            // SAFETY: `q` was checked to hold the queries, each as long as a key.
-                            let query = unsafe { simd.load_f32(q.add(query * q_stride + start)) };
-                            sums[i] = simd.mul_add(query, key, sums[i]);
+            let breadth = const { breadth::<S>(QUERIES) };
+            for pass in 0..4 / breadth {
+                for number in 0..k.head_dim() / span {
+                    let (q, offset) = (q.wrapping_add(number * span), number * span_bytes);
+                    for start in (0..span / S::LANES).map(|vector| vector * S::LANES) {
+                        for i in (0..breadth).map(|i| pass * breadth + i) {
+                            // SAFETY: the key is whole spans of this type, and this is one of them.
+                            let key = unsafe {
+                                load::<S, T>(simd, rows[i].add(offset), start, k.scale())
+                            };
+                            for (query, sums) in sums.iter_mut().enumerate() {
+                                // SAFETY: `q` was checked to hold the queries, each as long as a key.
+                                let query =
+                                    unsafe { simd.load_f32(q.add(query * q_stride + start)) };
+                                sums[i] = simd.mul_add(query, key, sums[i]);
+                            }
                         }
                     }
                 }
@@ -367,9 +380,13 @@ fn sum_values<S: Simd, T: Format, const QUERIES: usize>(
     mut update: Update<'_>,
 ) {
     vectorized!(simd, {
-        let wide = v.head_dim() - v.head_dim() % (4 * S::LANES);
-        for start in (0..wide).step_by(4 * S::LANES) {
-            sum_columns::<S, T, QUERIES, 4>(simd, v, start, ahead.take(), &mut update);
+        let breadth = const { breadth::<S>(QUERIES) };
+        let wide = v.head_dim() - v.head_dim() % (breadth * S::LANES);
+        for start in (0..wide).step_by(breadth * S::LANES) {
+            match breadth {
+                4 => sum_columns::<S, T, QUERIES, 4>(simd, v, start, ahead.take(), &mut update),
+                _ => sum_columns::<S, T, QUERIES, 2>(simd, v, start, ahead.take(), &mut update),
+            }
         }
         for start in (wide..v.head_dim()).step_by(S::LANES) {
             sum_columns::<S, T, QUERIES, 1>(simd, v, start, ahead.take(), &mut update);

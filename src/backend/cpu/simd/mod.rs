@@ -75,7 +75,7 @@ pub(super) trait Simd: Copy + Send + Sync + 'static {
     /// Prefill keeps this many rows by [`Self::PANEL_VECTORS`] vectors of a product in registers.
     const REGISTER_ROWS: usize;
     const PANEL_VECTORS: usize;
-    /// Decode keeps this many queries by four vectors of a product in registers. At most 4.
+    /// Decode keeps this many queries by four vectors of a product in registers, or more by two.
     const REGISTER_QUERIES: usize;
 
     fn enable<R>(self, work: impl FnOnce() -> R) -> R;
