@@ -1,6 +1,7 @@
 //! Runs compilers in parallel, and keeps their output under a hash of all that decides it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
@@ -99,13 +100,24 @@ impl Compiler {
         let hash = xxh3_64(&outputs.concat());
         let beside = setting("WAVEATTN_KERNELS_BESIDE").map(|_| file.replace(".rs", ".bin"));
         let (mut packed, mut objects) = (hash.to_le_bytes().to_vec(), String::new());
+        let mut stored: Vec<Range<usize>> = Vec::new();
         for (job, output) in jobs.iter().zip(outputs) {
-            let bytes = packed.len()..packed.len() + output.len();
-            packed.extend(output);
             let code = match &beside {
                 None => format!("Embedded(include_bytes!({:?}))", job.output),
                 Some(file) => {
-                    format!("Beside {{ file: {file:?}, hash: {hash}, bytes: {bytes:?} }}")
+                    let twin = stored.iter().find_map(|bytes| {
+                        Some((bytes.clone(), few_changes(&packed[bytes.clone()], &output)?))
+                    });
+                    let (bytes, changes) = twin.unwrap_or_else(|| {
+                        let bytes = packed.len()..packed.len() + output.len();
+                        packed.extend(output);
+                        stored.push(bytes.clone());
+                        (bytes, Vec::new())
+                    });
+                    format!(
+                        "Beside {{ file: {file:?}, hash: {hash}, bytes: {bytes:?}, \
+                         changes: &{changes:?} }}"
+                    )
                 }
             };
             objects += &format!("    ({:?}, {:?}, Code::{code}),\n", job.target, job.name);
@@ -126,6 +138,15 @@ impl Compiler {
         );
         write(&out_dir().join(file), text)
     }
+}
+
+/// The offsets and values of the bytes that turn `from` into `to`, if they are few. Between related
+/// Radeon targets, a kernel mostly differs only where it names its target.
+fn few_changes(from: &[u8], to: &[u8]) -> Option<Vec<(usize, u8)>> {
+    const MOST: usize = 16;
+    let differing = (0..from.len().min(to.len())).filter(|&at| from[at] != to[at]);
+    let changes = Vec::from_iter(differing.take(MOST + 1).map(|at| (at, to[at])));
+    (from.len() == to.len() && changes.len() <= MOST).then_some(changes)
 }
 
 /// Adds the name and text of every file that `source` includes, directly or not.

@@ -64,7 +64,8 @@ impl CachedAttention {
     /// Appends `k` and `v` to a layer's cache, and returns the attention of `q` over all of it.
     ///
     /// The tensors are `[sequences, new tokens, heads, head size]` on the host, with any strides,
-    /// and of the cache's type, or any float type if that is quantised. The last query stands on the last key.
+    /// and of the cache's type, or any float type if that is quantised. The last query stands on the
+    /// last key.
     ///
     /// # Errors
     /// If there is no such layer, a tensor does not fit, the cache is full, or the device cannot run

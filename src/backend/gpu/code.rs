@@ -21,20 +21,27 @@ pub enum Code {
         file: &'static str,
         hash: u64,
         bytes: Range<u64>,
+        /// Offsets and values, where those bytes are another target's and differ from this one's.
+        changes: &'static [(usize, u8)],
     },
 }
 
 impl Code {
     pub fn read(&self, device: DeviceId) -> Result<Cow<'static, [u8]>> {
         static FOLDER: LazyLock<Option<PathBuf>> = LazyLock::new(own_folder);
-        let (file, hash, bytes) = match self {
+        let (file, hash, bytes, changes) = match self {
             Code::Embedded(code) => return Ok(Cow::Borrowed(code)),
-            Code::Beside { file, hash, bytes } => (file, *hash, bytes),
+            Code::Beside {
+                file,
+                hash,
+                bytes,
+                changes,
+            } => (file, *hash, bytes, changes),
         };
         let unavailable = |reason| Error::Unavailable { device, reason };
         let lost = || unavailable(format!("/proc/self/maps does not show where {file} is"));
         let path = FOLDER.as_ref().ok_or_else(lost)?.join(file);
-        read_part(&path, hash, bytes)
+        read_part(&path, hash, bytes, changes)
             .map(Cow::Owned)
             .map_err(|why| {
                 unavailable(format!(
@@ -44,7 +51,12 @@ impl Code {
     }
 }
 
-fn read_part(path: &Path, hash: u64, bytes: &Range<u64>) -> io::Result<Vec<u8>> {
+fn read_part(
+    path: &Path,
+    hash: u64,
+    bytes: &Range<u64>,
+    changes: &[(usize, u8)],
+) -> io::Result<Vec<u8>> {
     let (mut file, mut first) = (File::open(path)?, [0; 8]);
     file.read_exact(&mut first)?;
     if first != hash.to_le_bytes() {
@@ -52,7 +64,11 @@ fn read_part(path: &Path, hash: u64, bytes: &Range<u64>) -> io::Result<Vec<u8>> 
     }
     let mut code = vec![0; (bytes.end - bytes.start) as usize];
     file.seek(SeekFrom::Start(bytes.start))?;
-    file.read_exact(&mut code).map(|()| code)
+    file.read_exact(&mut code)?;
+    for &(at, value) in changes {
+        code[at] = value;
+    }
+    Ok(code)
 }
 
 /// The folder of the file that this function was mapped from. Unlike the loader's name for it, that
@@ -79,11 +95,12 @@ mod tests {
     }
 
     #[test]
-    fn a_file_of_another_build_or_a_short_one_is_refused() {
+    fn a_part_is_read_with_its_changes_unless_the_file_is_foreign_or_short() {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, b"\x07\0\0\0\0\0\0\0firstsecond").unwrap();
-        assert_eq!(read_part(file.path(), 7, &(13..19)).unwrap(), b"second");
-        assert!(read_part(file.path(), 8, &(13..19)).is_err());
-        assert!(read_part(file.path(), 7, &(13..20)).is_err());
+        let changed = read_part(file.path(), 7, &(13..19), &[(0, b'b'), (2, b'y')]);
+        assert_eq!(changed.unwrap(), b"beyond");
+        assert!(read_part(file.path(), 8, &(13..19), &[]).is_err());
+        assert!(read_part(file.path(), 7, &(13..20), &[]).is_err());
     }
 }
