@@ -175,8 +175,6 @@ const GFX11: &[Variant] = &[
     // With two stages, some compilers spill.
     shape(Turns, 192, [8, 16, 16]).values_of(128).general(),
     shape(Sliced(2), 256, [8, 16, 32]).general(),
-    // That tile leaves no registers for the expansion.
-    shape(Sliced(2), 256, [16, 16, 16]).mixed(),
 ];
 
 const GFX12: &[Variant] = &[
@@ -205,7 +203,6 @@ const GFX12: &[Variant] = &[
     shape(Minimal, 192, [8, 16, 16]).values_of(128).general(),
     // With the general paths, a wave can hold this head only if others load for it.
     shape(Ring(2), 256, [8, 16, 16]).general(),
-    shape(Sliced(2), 256, [8, 16, 32]).mixed(),
 ];
 
 const BOTH: &[Variant] = &[
@@ -227,6 +224,7 @@ const BOTH: &[Variant] = &[
     shape(Decode, 576, [8, 16, 16]).values_of(512).general(),
     shape(Turns, 64, [8, 16, 32]).mixed(),
     shape(Turns, 128, [8, 16, 32]).mixed(),
+    shape(Sliced(2), 256, [16, 16, 16]).mixed(),
     shape(Sliced(4), 576, [16, 16, 16]).values_of(512).mixed(),
     shape(Decode, 64, [4, 16, 64]).mixed(),
     shape(Decode, 128, [4, 16, 64]).mixed(),
